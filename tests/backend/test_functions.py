@@ -214,15 +214,23 @@ def test_a_failure_in_tensorflow_is_told_in_one_line():
 
 
 def test_tensorflow_starts_quietly():
+    """Its log is off while it loads. What it prints regardless varies with the CPU and release."""
     pytest.importorskip("tensorflow")
     code = """
-        import os
-        os.dup2(1, 2)
+        import os, sys
         del os.environ["TF_CPP_MIN_LOG_LEVEL"]
+        levels = []
+
+        def note_level(event, arguments):
+            if event == "import" and arguments[0].startswith("tensorflow."):
+                levels.append(os.getenv("TF_CPP_MIN_LOG_LEVEL"))
+
+        sys.addaudithook(note_level)
         from nnops import backend as K
-        print(K.eval(K.constant(1.0) + 1, engine="tensorflow"), os.getenv("TF_CPP_MIN_LOG_LEVEL"))
+        result = K.eval(K.constant(1.0) + 1, engine="tensorflow")
+        print(levels[0], result, os.getenv("TF_CPP_MIN_LOG_LEVEL"))
     """
-    assert run_python(code) == "2.0 None\n"
+    assert run_python(code, quick_start=True, TF_ENABLE_ONEDNN_OPTS="1") == "3 2.0 None\n"
 
 
 def test_without_tensorflow():
