@@ -1,13 +1,13 @@
 """Process-wide settings, read from the `NNOPS` environment variable and changed by `configure`."""
 
 import dataclasses
-import numbers
 import os
 import sys
 from typing import Any
 
 import numpy as np
 
+from nnops import validate
 from nnops.errors import ArgumentError
 
 __all__ = ["Settings", "configure", "current", "get_rng", "randint"]
@@ -36,14 +36,9 @@ class Settings:
 
     def __post_init__(self) -> None:
         for key, choices in _CHOICES.items():
-            if getattr(self, key) not in choices:
-                raise ArgumentError(f"{key} must be one of {choices}, got {getattr(self, key)!r}")
+            validate.one_of(getattr(self, key), choices, key, match_case=True)
         for key, low, high in (("seed", 0, 2**32 - 1), ("threads", 1, 1024)):
-            value = getattr(self, key)
-            is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-            if not is_integer or not low <= value <= high:
-                raise ArgumentError(f"{key} must be an integer from {low} to {high}, got {value!r}")
-            object.__setattr__(self, key, int(value))
+            object.__setattr__(self, key, validate.integer(getattr(self, key), key, low, high))
         if not isinstance(self.tf32, bool):
             raise ArgumentError(f"tf32 must be true or false, got {self.tf32!r}")
 

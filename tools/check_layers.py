@@ -7,11 +7,12 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent.parent / "nnops"
 LAYERS = [
-    {"settings", "errors", "roles"},
+    {"settings", "errors", "roles", "validate", "files"},
     {"graph"},
     {"kernels"},
     {"engines"},
     {"backend"},
+    {"module"},
     {"ops"},
     {"archive"},
     {"nnet"},

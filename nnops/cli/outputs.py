@@ -1,20 +1,18 @@
 """Where `nnops run` puts its results."""
 
-import os
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from nnops.archive import destination
+from nnops import files
 from nnops.cli import terminal
 from nnops.cli.arrays import ArrayFile
-from nnops.errors import ArchiveWriteError, ArgumentError, ShapeError
+from nnops.errors import ArgumentError, ShapeError
 from nnops.graph.traversal import leaves
 
 
@@ -22,26 +20,14 @@ class Sink:
     """The outputs. They gather in temporary files, and take their names only once all are whole."""
 
     def __init__(self, targets: list[Path], stack: ExitStack) -> None:
-        self._targets, self._stack = targets, stack
+        self._targets, self._stack = targets, stack.enter_context(ExitStack())
         self._is_zip = len(targets) == 1 and targets[0].suffix == ".npz"
         self._names: list[str] = []
         self._arrays: list[ArrayFile] = []
-        self._real = [Path(os.path.realpath(target)) for target in targets]
-        with self._refusals():
-            for real in self._real:
-                real.parent.mkdir(parents=True, exist_ok=True)
-            self._staged = [stack.enter_context(destination.beside(real)) for real in self._real]
-            self._files: list[BinaryIO] = [
-                stack.enter_context(path.open("xb")) for path in self._staged
-            ]
+        self._files = self._stack.enter_context(files.writing(*targets))
 
-    @contextmanager
-    def _refusals(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            shown = " and ".join(map(str, self._targets))
-            raise ArchiveWriteError(f"cannot write {shown}: {error.strerror or error}") from None
+    def _refusals(self) -> AbstractContextManager[None]:
+        return files.refusals(f"write {' and '.join(map(str, self._targets))}")
 
     def open(self, results: Any, shapes: list[tuple[int, ...]]) -> None:
         self._names = _output_names(results)
@@ -52,12 +38,13 @@ class Sink:
                 "give one .npy for each, or one .npz for them all"
             )
         with self._refusals():
-            files = [self._scratch() for _ in shapes] if self._is_zip else self._files
+            opened = [self._scratch() for _ in shapes] if self._is_zip else self._files
             dtypes = [y.dtype for y in leaves(results)]
-            self._arrays = list(map(ArrayFile.created, files, shapes, dtypes))
+            self._arrays = list(map(ArrayFile.created, opened, shapes, dtypes))
 
-    def _scratch(self) -> Any:
-        return self._stack.enter_context(tempfile.TemporaryFile(dir=self._real[0].parent))
+    def _scratch(self) -> BinaryIO:
+        folder = self._targets[0].resolve().parent
+        return self._stack.enter_context(tempfile.TemporaryFile(dir=folder))
 
     def write(self, axes: list[int | None], start: int, stop: int, parts: list[np.ndarray]) -> None:
         for array, axis, part in zip(self._arrays, axes, parts, strict=True):
@@ -71,15 +58,10 @@ class Sink:
                 array.write(axis, start, part)
 
     def publish(self) -> list[dict[str, Any]]:
-        with self._refusals():
-            if self._is_zip:
+        if self._is_zip:
+            with self._refusals():
                 self._zip()
-            for file in self._files:
-                file.flush()
-                os.fsync(file.fileno())
-                file.close()
-            for staged, real in zip(self._staged, self._real, strict=True):
-                os.replace(staged, real)
+        self._stack.close()
         return [
             {
                 "file": str(self._targets[0 if self._is_zip else i]),

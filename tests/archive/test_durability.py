@@ -49,7 +49,7 @@ def test_a_kill_before_each_step_of_a_save(tmp_path, binary, exists):
             def hook(frame, event, function):
                 nonlocal count
                 module = getattr(function, "__module__", None)
-                is_write = isinstance(getattr(function, "__self__", None), io.FileIO)
+                is_write = isinstance(getattr(function, "__self__", None), io.BufferedIOBase)
                 if event == "c_call" and (is_write or module == "posix"):
                     if function.__name__ not in HARMLESS and (count := count - 1) < 0:
                         print(json.dumps(function.__name__), flush=True)

@@ -1,0 +1,64 @@
+"""The atomic writer. Saving a model through it is tested in archive/test_durability.py."""
+
+import os
+import sys
+
+import pytest
+
+from nnops import ArchiveError, files
+
+
+def contents(folder):
+    found = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in found}
+
+
+def test_open_files_take_their_names_together_or_not_at_all(tmp_path):
+    a, b = tmp_path / "a", tmp_path / "deep" / "b"
+    a.write_bytes(b"old")
+    with pytest.raises(KeyboardInterrupt), files.writing(a, b) as opened:
+        opened[0].write(b"new")
+        raise KeyboardInterrupt
+    assert contents(tmp_path) == {"a": b"old"}
+    with files.writing(a, b) as opened:
+        for file in opened:
+            file.write(b"now")
+            file.seek(1)
+            file.write(b"e")
+        assert a.read_bytes() == b"old" and not b.exists()
+    assert contents(tmp_path) == {"a": b"new", "deep/b": b"new"}
+
+
+def test_one_refusal_keeps_the_whole_group(tmp_path):
+    (tmp_path / "m.data").write_bytes(b"old")
+    (tmp_path / "m").mkdir()
+    with (
+        pytest.raises(FileExistsError, match="m is a folder"),
+        files.replacing(tmp_path / "m") as m,
+    ):
+        m.write_bytes(b"new")
+        m.with_suffix(".data").write_bytes(b"new")
+    assert contents(tmp_path) == {"m.data": b"old"} and len(os.listdir(tmp_path)) == 2
+
+
+@pytest.mark.parametrize("platform", [sys.platform, "one that cannot exchange"])
+def test_a_folder_replaces_a_folder_if_the_check_allows(tmp_path, monkeypatch, platform):
+    def export(name, check):
+        with files.replacing(tmp_path / "m", check) as folder:
+            folder.mkdir()
+            (folder / name).write_bytes(b"1")
+
+    monkeypatch.setattr(sys, "platform", platform)
+    export("first", files.check_absent)
+    for check in (files.check_absent, files.check_file):
+        with pytest.raises(FileExistsError):
+            export("second", check)
+    export("third", lambda new, old: None)
+    assert contents(tmp_path) == {"m/third": b"1"} and os.listdir(tmp_path) == ["m"]
+
+
+def test_the_systems_refusal_names_the_path(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(ArchiveError, match="cannot write .*below: ") as caught:
+        files.write(tmp_path / "file" / "below", [b""])
+    assert isinstance(caught.value, OSError) and caught.value.errno
