@@ -262,4 +262,13 @@ def _sync_path(path: Path) -> None:
 
 
 def _sync(descriptor: int) -> None:
+    if sys.platform == "darwin":  # where `fsync` leaves the data in the drive's own cache
+        import fcntl
+
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in (*_UNSYNCABLE, errno.ENOTTY):  # as on a network share
+                raise
     os.fsync(descriptor)

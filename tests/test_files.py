@@ -1,6 +1,8 @@
 """The atomic writer. Saving a model through it is tested in archive/test_durability.py."""
 
+import errno
 import os
+import stat
 import sys
 
 import pytest
@@ -62,3 +64,25 @@ def test_the_systems_refusal_names_the_path(tmp_path):
     with pytest.raises(ArchiveError, match="cannot write .*below: ") as caught:
         files.write(tmp_path / "file" / "below", [b""])
     assert isinstance(caught.value, OSError) and caught.value.errno
+
+
+@pytest.mark.parametrize("failure", [None, errno.ENOTSUP, errno.EIO])
+def test_macos_flushes_the_drives_cache(tmp_path, monkeypatch, failure):
+    fcntl, calls = pytest.importorskip("fcntl"), []
+
+    def control(descriptor, command):
+        if failure:
+            raise OSError(failure, os.strerror(failure))
+        calls.append((command, stat.S_ISDIR(os.fstat(descriptor).st_mode)))
+
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", control)
+    monkeypatch.setattr(os, "fsync", lambda _: calls.append("fsync"))
+    if failure == errno.EIO:
+        with pytest.raises(ArchiveError, match="Input/output"):
+            files.write(tmp_path / "m", [b"new"])
+        assert not calls and not os.listdir(tmp_path)
+    else:
+        files.write(tmp_path / "m", [b"new"])
+        assert calls == (["fsync"] * 2 if failure else [(51, False), (51, True)])
