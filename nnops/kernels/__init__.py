@@ -13,6 +13,7 @@ from nnops.kernels.images import (
     pack_conv_transpose,
     pool,
 )
+from nnops.kernels.interrupts import Supervisor, stoppable
 from nnops.kernels.products import Packed, matmul, pack
 from nnops.kernels.recurrent import Stack
 from nnops.kernels.runtime import available, ieee_mode, instruction_set
@@ -25,6 +26,7 @@ __all__ = [
     "FUNCTIONS",
     "Packed",
     "Stack",
+    "Supervisor",
     "apply",
     "available",
     "canonicalize",
@@ -41,5 +43,6 @@ __all__ = [
     "pool",
     "power",
     "softmax",
+    "stoppable",
     "sum_",
 ]

@@ -1,7 +1,8 @@
 /* Runs every kernel on random odd shapes, without Python, and prints a digest of the results.
  * Buffers have their exact sizes, so that a sanitizer sees any step outside them.
  *
- * usage: driver ISA THREADS
+ * usage: driver ISA THREADS [interrupt]
+ * With a third argument every trial is interrupted at some point, and the digest means nothing.
  */
 #include <stdio.h>
 
@@ -51,7 +52,7 @@ static void record(float *y, size_t count)
 
 static void check(bool done)
 {
-    if (!done)
+    if (!done && !interrupted())
         abort();
 }
 
@@ -192,15 +193,22 @@ static void try_rnn(int round)
     check(rnn_backward(&l, &weights, &g, threads)); /* its bits are not frozen */
 }
 
+static bool count_down(void *looks) { return --*(int *)looks < 0; }
+
 int main(int count, char **arguments)
 {
-    check(count == 3 && select_isa(arguments[1]));
+    check(count >= 3 && select_isa(arguments[1]));
     threads = atoi(arguments[2]);
     enter_float_mode(false);
     void (*trials[])(int) = {try_functions, try_reductions, try_matmul, try_images, try_rnn};
     for (int round = 0; round < 70; round++)
         for (int i = 0; i < 5; i++) {
+            int looks = round;
+            Watch watch = {.should_stop = count_down, .context = &looks};
+            if (count > 3)
+                start_watch(&watch);
             trials[i](round);
+            end_watch(&watch);
             while (buffer_count)
                 free(buffers[--buffer_count]);
         }

@@ -37,6 +37,8 @@ def test_random_odd_shapes_are_clean_under_address_sanitizer(tmp_path):
     driver = build_driver(tmp_path, "cc", "-Og", "-fsanitize=address")
     for isa, threads in [("generic", "2"), ("avx2", "1"), ("avx2", "7"), ("avx512", "3")]:
         assert run(driver, isa, threads) == PINNED
+    for threads in ("1", "3"):
+        assert run(driver, "avx2", threads, "interrupt") != PINNED
 
 
 def test_arm_gives_the_same_bits(tmp_path):

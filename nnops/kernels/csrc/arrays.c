@@ -66,7 +66,7 @@ static void accumulate(const float *x, size_t terms, size_t stride, size_t colum
 {
     double totals[COLUMNS];
     memset(totals, 0, columns * sizeof(double));
-    for (size_t i = 0; i < terms; i++)
+    for (size_t i = 0, tally = 0; i < terms && !interrupted_after(&tally, columns); i++)
         for (size_t j = 0; j < columns; j++)
             y[i * stride + j] = (float)(totals[j] += x[i * stride + j]);
 }

@@ -14,7 +14,10 @@ typedef struct {
     int count;
     bool failed; /* an exception is set, and later checks do nothing */
     PyThreadState *thread;
-    uint64_t float_mode;
+    uint64_t float_mode;  /* the caller's */
+    bool flush_denormals; /* the work's */
+    const volatile char *stop_flag;
+    Watch watch;
 } Call;
 
 enum { READ = 0, WRITE = 1, OPTIONAL = 2, INT32 = 4 };
@@ -31,7 +34,14 @@ enum { READ = 0, WRITE = 1, OPTIONAL = 2, INT32 = 4 };
 void *borrow(Call *, PyObject *object, const char *name, int flags, size_t **shape, int rank);
 void require(Call *, bool condition, const char *message);
 
-/* If every check passed, releases the GIL, sets the floating-point mode and returns true. */
+/* To be called once, at import. Returns -1 on failure. */
+int find_main_thread(void);
+
+/* Calls `function`. Its work fails as soon as `*flag` is set, which any thread may do. */
+PyObject *call_until(const volatile char *flag, PyObject *function, PyObject *arguments);
+
+/* If every check passed, releases the GIL, sets the floating-point mode and returns true. On the
+ * main thread, signal handlers run during the work, and one that raises interrupts it. */
 bool begin_work(Call *, int threads, bool flush_denormals);
 
 /* Undoes all of the above, and returns None or raises. */

@@ -42,7 +42,7 @@ static void flatten_windows(const Windows *w, const float *image, size_t row, si
 {
     const Axis *x = &w->x;
     const size_t channels = w->channels, step = x->stride * channels;
-    for (size_t i = 0; i < w->y.taps; i++) {
+    for (size_t i = 0, tally = 0; i < w->y.taps; i++) {
         size_t y = pixel(&w->y, row, i);
         /* Neighbouring taps are copied together, unless some window has one in the padding. */
         bool whole = x->dilation == 1 && pixel(x, left, 0) < x->pixels &&
@@ -50,6 +50,8 @@ static void flatten_windows(const Windows *w, const float *image, size_t row, si
         for (size_t j = 0, taps = whole ? x->taps : 1; j < x->taps; j += taps) {
             float *to = flat + (i * x->taps + j) * channels;
             size_t first = y < w->y.pixels ? left : right, last = right, run = taps * channels;
+            if (interrupted_after(&tally, run * (right - left)))
+                return;
             while (first < last && pixel(x, first, j) >= x->pixels)
                 first++;
             while (first < last && pixel(x, last - 1, j) >= x->pixels)
@@ -72,12 +74,14 @@ static void conv_task(void *context, size_t index, int worker)
     size_t first = index * WINDOWS_AT_ONCE;
     size_t count = MIN(WINDOWS_AT_ONCE, w->batch * w->y.windows * w->x.windows - first);
     float *flat = job->scratch + (size_t)worker * WINDOWS_AT_ONCE * job->stride;
-    for (size_t done = 0; done < count;) {
+    for (size_t done = 0, tally = 0; done < count;) {
         size_t row = (first + done) / w->x.windows, left = (first + done) % w->x.windows;
         size_t right = MIN(w->x.windows, left + count - done);
         flatten_windows(w, job->from + row / w->y.windows * image_size(w), row % w->y.windows, left,
                         right, flat + done * job->stride, job->stride);
         done += right - left;
+        if (interrupted_after(&tally, (right - left) * job->stride))
+            return;
     }
     Product p = {.a = flat, .a_stride = job->stride, .packed = job->packed,
                  .c = job->to + first * w->filters, .c_stride = w->filters,
@@ -114,8 +118,11 @@ static void conv_pool_task(void *context, size_t index, int worker)
     float *pooled = job.to + index * p->y.windows * p->x.windows * p->channels;
     job.from += index * image_size(&job.shape);
     job.to = both->maps + worker * round_up(image_size(p), PANEL);
-    for (size_t task = 0; task * WINDOWS_AT_ONCE < p->y.pixels * p->x.pixels; task++)
+    for (size_t task = 0; task * WINDOWS_AT_ONCE < p->y.pixels * p->x.pixels; task++) {
+        if (interrupted())
+            return;
         conv_task(&job, task, worker);
+    }
     pool(p, job.to, pooled, both->average, 1);
 }
 
@@ -156,15 +163,15 @@ static void conv_transpose_task(void *context, size_t index, int worker)
     size_t windows = w->y.windows * w->x.windows;
     float *flat = job->scratch + (size_t)worker * WINDOWS_AT_ONCE * job->stride;
     float *image = job->to + index * image_size(w);
-    memset(image, 0, image_size(w) * sizeof(float));
-    for (size_t first = 0; first < windows; first += WINDOWS_AT_ONCE) {
+    clear(image, image_size(w));
+    for (size_t first = 0; first < windows && !interrupted(); first += WINDOWS_AT_ONCE) {
         Product p = {.a = job->from + (index * windows + first) * w->filters,
                      .a_stride = w->filters, .packed = job->packed,
                      .c = flat, .c_stride = job->stride,
                      .rows = MIN(WINDOWS_AT_ONCE, windows - first), .depth = w->filters,
                      .columns = window_size(w)};
         isa->multiply(&p);
-        for (size_t i = 0; i < p.rows; i++)
+        for (size_t i = 0, tally = 0; i < p.rows && !interrupted_after(&tally, p.columns); i++)
             add_window(w, flat + i * job->stride, first + i, image);
     }
 }

@@ -7,6 +7,7 @@
 #define NNOPS_KERNEL_H
 
 #include <float.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -49,11 +50,60 @@ INLINE float *allocate_floats(size_t count)
     return memory;
 }
 
+/* ---- interrupts.c ----
+ *
+ * Once a call is interrupted its results are thrown away, so code may skip any of its work, but
+ * must still free its memory. `parallel` and the product look for themselves. So only a loop that
+ * can run for milliseconds within one task, or that repeats until its tasks are done, has to.
+ */
+
+typedef struct Watch {
+    bool (*should_stop)(void *context); /* asked on the thread that started the watch */
+    void *context;
+    int64_t interval_ns;
+    _Atomic int64_t due;
+    atomic_bool stopped;
+    struct Watch *outer; /* `should_stop` may make a call of its own */
+} Watch;
+
+void start_watch(Watch *);
+void end_watch(const Watch *);
+
+/* The first gives this thread's watch or NULL, and the second puts a worker under it. */
+Watch *current_watch(void);
+void follow_watch(Watch *);
+
+__attribute__((cold)) bool interrupted(void);
+
+/* The floats or multiply-adds that take long enough to hide the cost of `interrupted`. */
+enum { WORK_PER_LOOK = 1 << 15 };
+
+/* For a loop with short turns. `tally` starts at 0, and `work` is that of one turn. */
+INLINE bool interrupted_after(size_t *tally, size_t work)
+{
+    if (__builtin_expect((*tally += work) < WORK_PER_LOOK, 1))
+        return false;
+    if (interrupted())
+        return true;
+    *tally = 0;
+    return false;
+}
+
+/* For a loop that must stay vectorised: cuts 0..count-1 into spans, and looks between them. */
+#define EACH_SPAN(first, last, count)                                                      \
+    for (size_t first = 0, last = MIN(count, WORK_PER_LOOK); first < last;                 \
+         first = last, last = last == (count) || interrupted() ? last                      \
+                                                               : MIN(count, last + WORK_PER_LOOK))
+
+/* Fills with zeros, unless it is interrupted. */
+void clear(float *x, size_t count);
+
 /* ---- threads.c ---- */
 
 typedef void (*Task)(void *context, size_t index, int worker);
 
-/* Runs tasks 0..count-1 in the caller's floating-point mode. `worker` is below `threads`. */
+/* Runs tasks 0..count-1 in the caller's floating-point mode, skipping the rest if the call is
+ * interrupted. `worker` is below `threads`. */
 void parallel(int threads, size_t count, Task task, void *context);
 
 /* How many of `threads` are worth waking for `work`, counted in multiply-adds. */
@@ -95,6 +145,8 @@ typedef struct {
 typedef struct {
     size_t offset, height, width, channels, row_stride;
 } Patch;
+
+INLINE size_t patch_size(const Patch *p) { return p->height * p->width * p->channels; }
 
 typedef enum { RNN_RELU, RNN_TANH, LSTM, GRU } Mode;
 

@@ -51,6 +51,17 @@ FUNCTION(address)
     return address;
 }
 
+FUNCTION(call_until)
+{
+    Py_buffer flag;
+    PyObject *function, *arguments;
+    PARSE("w*OO!", &flag, &function, &PyTuple_Type, &arguments);
+    PyObject *result = flag.len == 1 ? call_until(flag.buf, function, arguments)
+                                     : PyErr_Format(PyExc_ValueError, "the flag must be one byte");
+    PyBuffer_Release(&flag);
+    return result;
+}
+
 FUNCTION(canonicalize)
 {
     PyObject *x;
@@ -393,8 +404,8 @@ FUNCTION(rnn_backward)
 
 static PyMethodDef functions[] = {
     ENTRY(select_isa), ENTRY(isa), ENTRY(enter_float_mode), ENTRY(restore_float_mode),
-    ENTRY(address), ENTRY(canonicalize), ENTRY(map), ENTRY(power), ENTRY(sum), ENTRY(softmax),
-    ENTRY(pack), ENTRY(matmul), ENTRY(conv), ENTRY(conv_transpose), ENTRY(pool),
+    ENTRY(address), ENTRY(call_until), ENTRY(canonicalize), ENTRY(map), ENTRY(power), ENTRY(sum),
+    ENTRY(softmax), ENTRY(pack), ENTRY(matmul), ENTRY(conv), ENTRY(conv_transpose), ENTRY(pool),
     ENTRY(max_pool_gradient), ENTRY(pack_rnn), ENTRY(rnn_forward), ENTRY(rnn_backward),
     {NULL, NULL, 0, NULL}};
 
@@ -405,4 +416,7 @@ static struct PyModuleDef definition = {
     .m_methods = functions,
 };
 
-PyMODINIT_FUNC PyInit__native(void) { return PyModuleDef_Init(&definition); }
+PyMODINIT_FUNC PyInit__native(void)
+{
+    return find_main_thread() ? NULL : PyModuleDef_Init(&definition);
+}

@@ -21,24 +21,26 @@ void transpose(const float *const *rows, size_t count, size_t width, float *to, 
     size_t whole_rows = count / 4 * 4, whole_width = width / 4 * 4;
     /* A band of PANEL rows fills whole cache lines of the result. */
     for (size_t band = 0; band < whole_rows; band += PANEL)
-        for (size_t j = 0; j < whole_width; j += 4)
-            for (size_t i = band; i < MIN(band + PANEL, whole_rows); i += 4)
-                transpose_four(rows + i, j, to + j * to_stride + i, to_stride);
+        EACH_SPAN(first, last, whole_width)
+            for (size_t j = first; j < last; j += 4)
+                for (size_t i = band; i < MIN(band + PANEL, whole_rows); i += 4)
+                    transpose_four(rows + i, j, to + j * to_stride + i, to_stride);
     for (size_t i = 0; i < count; i++)
-        for (size_t j = i < whole_rows ? whole_width : 0; j < width; j++)
-            to[j * to_stride + i] = rows[i][j];
+        EACH_SPAN(first, last, width)
+            for (size_t j = MAX(first, i < whole_rows ? whole_width : 0); j < last; j++)
+                to[j * to_stride + i] = rows[i][j];
 }
 
 /* Packs from[depth, columns], whose rows are `stride` apart. */
 void pack(const float *from, size_t stride, size_t depth, size_t columns, float *packed)
 {
-    size_t whole = columns / PANEL * PANEL;
-    for (size_t band = 0; band < depth; band += 8)
+    size_t whole = columns / PANEL * PANEL, tally = 0;
+    for (size_t band = 0; band < depth && !interrupted_after(&tally, 8 * whole); band += 8)
         for (size_t left = 0; left < whole; left += PANEL)
             for (size_t k = band; k < MIN(band + 8, depth); k++)
                 memcpy(packed + left * depth + k * PANEL, from + k * stride + left,
                        PANEL * sizeof(float));
-    for (size_t k = 0; whole < columns && k < depth; k++) {
+    for (size_t k = 0; whole < columns && k < depth && !interrupted_after(&tally, PANEL); k++) {
         float *line = packed + whole * depth + k * PANEL;
         memset(line, 0, PANEL * sizeof(float));
         memcpy(line, from + k * stride + whole, (columns - whole) * sizeof(float));
@@ -54,7 +56,7 @@ void pack_transposed(const float *from, size_t depth, size_t columns, float *pac
         for (size_t i = 0; i < count; i++)
             rows[i] = from + (left + i) * depth;
         if (count < PANEL)
-            memset(packed + left * depth, 0, depth * PANEL * sizeof(float));
+            clear(packed + left * depth, depth * PANEL);
         transpose(rows, count, depth, packed + left * depth, PANEL);
     }
 }

@@ -37,8 +37,10 @@ static void pool_row(void *context, size_t row, int worker)
 {
     const Job *job = context;
     const Windows w = *job->shape;
-    for (size_t window = 0; window < w.x.windows; window++) {
+    for (size_t window = 0, tally = 0; window < w.x.windows; window++) {
         Patch patch = patch_of(&w, row, window);
+        if (interrupted_after(&tally, patch_size(&patch)))
+            return;
         isa->pool_patch(&patch, job->image, job->average,
                         job->result + (row * w.x.windows + window) * w.channels);
     }
@@ -55,10 +57,13 @@ static void unpool_image(void *context, size_t index, int worker)
 {
     const Job *job = context;
     const Windows w = *job->shape;
-    memset(job->result + index * image_size(&w), 0, image_size(&w) * sizeof(float));
+    size_t tally = 0;
+    clear(job->result + index * image_size(&w), image_size(&w));
     for (size_t row = index * w.y.windows; row < (index + 1) * w.y.windows; row++)
         for (size_t window = 0; window < w.x.windows; window++) {
             Patch patch = patch_of(&w, row, window);
+            if (interrupted_after(&tally, patch_size(&patch)))
+                return;
             size_t at = (row * w.x.windows + window) * w.channels;
             isa->unpool_patch(&patch, job->image, job->peaks + at, job->dy + at, job->result);
         }

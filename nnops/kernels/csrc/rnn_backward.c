@@ -78,12 +78,12 @@ static void walk(const Pass *pass, size_t share, size_t shares)
     const size_t top = running * share / shares, stride = pass->state_stride;
     const size_t saved_stride = record_width(layer->mode, layer->units);
     const int threads = pass->schedule.step_threads;
-    for (size_t t = chunk->last, row = 0, active; t-- > chunk->first; row += active) {
+    for (size_t t = chunk->last, row = 0, tally = 0, active; t-- > chunk->first; row += active) {
         active = active_rows(ranked, running, t);
         size_t bottom = MIN(active, running * (share + 1) / shares);
         if (bottom <= top)
             continue;
-        for (size_t i = top; i < bottom; i++)
+        for (size_t i = top; i < bottom && !interrupted_after(&tally, saved_stride); i++)
             isa->cell_gradient(&(CellGradient){
                 .mode = layer->mode, .units = layer->units,
                 .saved = layer->record + (t * layer->batch + i) * saved_stride,
@@ -172,7 +172,7 @@ static void run_chunks(Pass *pass)
     const Schedule *schedule = &pass->schedule;
     const size_t threads = schedule->threads;
     plan_chunk(pass, schedule->ranked[0].length);
-    while (pass->walking.rows || pass->walked.rows) {
+    while ((pass->walking.rows || pass->walked.rows) && !interrupted()) {
         size_t running = active_rows(schedule->ranked, pass->layer->batch, pass->walking.first);
         pass->walkers = MIN(threads, ceil_div(running, ROWS_TO_WALK));
         if (schedule->step_threads > 1) {

@@ -5,8 +5,6 @@
  *
  * Frozen: a = bW + x W and q = bR + h R are two separate products, each starting from its bias.
  */
-#include <stdatomic.h>
-
 #include "rnn.h"
 
 enum {
@@ -43,7 +41,7 @@ static void pack_panel(void *context, size_t panel, int worker)
         }
         float *to = matrix + panel * PANEL * depths[m];
         if (count < PANEL)
-            memset(to, 0, PANEL * depths[m] * sizeof(float));
+            clear(to, PANEL * depths[m]);
         transpose(rows, count, depths[m], to, PANEL);
         matrix += packed_size(depths[m], columns);
     }
@@ -176,7 +174,7 @@ static void run_part(void *context, size_t index, int worker)
         pass->out_of_memory = true;
         return;
     }
-    memset(scratch, 0, floats * sizeof(float));
+    clear(scratch, floats);
     float *h[2] = {scratch, scratch + rows * stride}, *c = scratch + 2 * rows * stride;
     step.q = c + rows * stride;
     step.a = step.q + rows * gate_stride;
@@ -189,8 +187,10 @@ static void run_part(void *context, size_t index, int worker)
         if (layer->mode == LSTM)
             memcpy(c + i * stride, pass->c + ranked[i].row * units, state_bytes);
     }
-    size_t t = start;
+    size_t t = start, tally = 0;
     for (; t < ranked[0].length && (t == start || !pass->pause); t++) {
+        if (interrupted_after(&tally, rows * (units + layer->inputs + PANEL)))
+            break;
         bool has_inputs = (t - start) % steps_ahead;
         atomic_store_explicit(&part->step, t, memory_order_relaxed);
         step.a_row = has_inputs ? step.a_row + step.cell.rows : 0;
@@ -210,8 +210,11 @@ static void run_part(void *context, size_t index, int worker)
         memcpy(pass->h + row * units, h[reached % 2] + i * stride, state_bytes);
         if (layer->mode == LSTM)
             memcpy(pass->c + row * units, c + i * stride, state_bytes);
-        for (size_t pad = ranked[i].length; !start && pad < layer->steps; pad++)
+        for (size_t pad = ranked[i].length; !start && pad < layer->steps; pad++) {
+            if (interrupted_after(&tally, units))
+                break;
             memset(layer->y + (row * layer->steps + pad) * layer->y_width, 0, state_bytes);
+        }
     }
     free(scratch);
     part->step = t;
@@ -272,7 +275,7 @@ bool rnn_forward(const Layer *layer, const float *packed, float *h, float *c, in
         memmove(h, layer->h0, layer->batch * layer->units * sizeof(float));
         cut_into_parts(&pass, wanted);
     }
-    while (pass.part_count && !pass.out_of_memory) {
+    while (pass.part_count && !pass.out_of_memory && !interrupted()) {
         pass.started = 0;
         pass.pause = false;
         parallel(threads, pass.part_count, run_part, &pass);

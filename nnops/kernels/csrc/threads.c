@@ -7,7 +7,6 @@
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
-#include <stdatomic.h>
 #include <time.h>
 
 #include "kernel.h"
@@ -54,6 +53,7 @@ int useful_threads(int threads, double work)
 #define ADMITS(gate) ((int)((gate) >> 16 & 0xffff))
 #define JOB(gate) ((gate) >> 32)
 
+enum { TASKS_PER_LOOK = 8 };
 enum { SPINS = 200, WORKER_PATIENCE_NS = 200000, CALLER_PATIENCE_NS = 3000000 };
 
 typedef struct {
@@ -69,6 +69,7 @@ static struct {
     Task task;
     void *context;
     uint64_t float_mode;
+    Watch *watch;
     _Alignas(64) atomic_bool busy;
     int started; /* worker 0 is the caller, so threads exist for 1..started */
     Worker workers[MAX_THREADS];
@@ -105,6 +106,8 @@ static void run_tasks(int me, int threads)
     for (int turn = 0; turn < threads; turn++) {
         Worker *owner = &team.workers[(me + turn) % threads];
         while (atomic_load_explicit(&owner->next, memory_order_relaxed) < owner->end) {
+            if (interrupted())
+                return;
             size_t index = atomic_fetch_add_explicit(&owner->next, 1, memory_order_relaxed);
             if (index < owner->end)
                 team.task(team.context, index, me);
@@ -141,6 +144,7 @@ static void *work(void *argument)
             }
         } else if (atomic_compare_exchange_weak(&team.gate, &gate, gate + 1)) {
             restore_float_mode(team.float_mode);
+            follow_watch(team.watch);
             run_tasks(me, ADMITS(gate));
             team.gate -= 1;
             done = JOB(gate);
@@ -187,8 +191,11 @@ void parallel(int threads, size_t count, Task task, void *context)
 {
     threads = (int)MIN((size_t)MIN(threads, MAX_THREADS), count);
     if (threads <= 1 || atomic_exchange(&team.busy, true)) {
-        for (size_t index = 0; index < count; index++)
+        for (size_t index = 0; index < count; index++) {
+            if (index % TASKS_PER_LOOK == 0 && interrupted())
+                break;
             task(context, index, 0);
+        }
         return;
     }
     if (team.started < threads - 1)
@@ -196,6 +203,7 @@ void parallel(int threads, size_t count, Task task, void *context)
     team.task = task;
     team.context = context;
     team.float_mode = float_mode();
+    team.watch = current_watch();
     for (int i = 0; i < threads; i++) {
         atomic_store_explicit(&team.workers[i].next, count * i / threads, memory_order_relaxed);
         team.workers[i].end = count * (i + 1) / threads;
@@ -211,9 +219,11 @@ void parallel(int threads, size_t count, Task task, void *context)
         }
     }
     run_tasks(0, threads);
-    team.gate -= admission;
+    team.gate &= ~admission; /* not a subtraction: a fork may have cleared the gate */
     for (Wait wait = {0}; INSIDE(team.gate);)
-        if (!keep_waiting(&wait, CALLER_PATIENCE_NS))
+        if (!keep_waiting(&wait, CALLER_PATIENCE_NS)) {
+            interrupted(); /* the workers rely on the caller to ask */
             nanosleep(&(struct timespec){.tv_nsec = 50000}, NULL);
+        }
     team.busy = false;
 }

@@ -95,8 +95,9 @@ DEFINE_HEIGHT(6)
 static const Tile TILES[TILE_ROWS][TILE_PANELS] = {HEIGHT(1), HEIGHT(2), HEIGHT(3),
                                                    HEIGHT(4), HEIGHT(5), HEIGHT(6)};
 
-/* Rows [top, top + rows) and terms [first, last) of the product. */
-static void multiply_slab(const Product *p, size_t top, size_t rows, size_t first, size_t last)
+/* Rows [top, top + rows) and terms [first, last) of the product. False if it is interrupted. */
+static bool multiply_slab(const Product *p, size_t top, size_t rows, size_t first, size_t last,
+                          size_t *tally)
 {
     /* Tiles of nearly equal height, since a short one cannot keep the multipliers busy. */
     size_t count = ceil_div(rows, TILE_ROWS), height = ceil_div(rows, count);
@@ -113,21 +114,25 @@ static void multiply_slab(const Product *p, size_t top, size_t rows, size_t firs
             block.start = k ? block.c : p->start ? p->start + top * p->start_stride + left : NULL;
             block.start_stride = k ? p->c_stride : p->start_stride;
             block.depth = MIN(last - k, SUM_BLOCK);
+            if (interrupted_after(tally, rows * block.depth * block.columns))
+                return false;
             for (size_t i = 0; i < count; i++)
                 TILES[height - (i < tall ? 1 : 2)][panels - 1](&block, p->depth * PANEL);
         } while ((k += SUM_BLOCK) < last);
     }
+    return true;
 }
 
 static void multiply(const Product *p)
 {
-    size_t first = 0;
+    size_t first = 0, tally = 0;
     do {
         size_t last = MIN(first + CACHED_DEPTH, p->depth);
         size_t most = MIN(192, MAX(48, CACHED_FLOATS / (last - first + 1))) / TILE_ROWS * TILE_ROWS;
         for (size_t top = 0, rows; top < p->rows; top += rows) {
             rows = p->rows - top < most + most / 2 ? p->rows - top : most;
-            multiply_slab(p, top, rows, first, last);
+            if (!multiply_slab(p, top, rows, first, last, &tally))
+                return;
         }
     } while ((first += CACHED_DEPTH) < p->depth);
 }

@@ -10,14 +10,17 @@ static void copy_runs(const float *from, size_t from_stride, float *to, size_t t
 }
 
 /* Runs a statement with `at` set to the place of channel `first` in each pixel of the patch. */
-#define EACH_PIXEL(p, first)                                                      \
-    for (size_t i = 0; i < p.height; i++)                                         \
-        for (size_t j = 0, at = p.offset + i * p.row_stride + first; j < p.width; \
+#define EACH_PIXEL(p, first)                                                                  \
+    for (size_t i = 0; i < p.height && GOES_ON; i++)                                          \
+        for (size_t j = 0, at = p.offset + i * p.row_stride + first; j < p.width && GOES_ON; \
              j++, at += p.channels)
 
-static void pool_patch(const Patch *patch, const float *x, bool average, float *y)
+/* Each function is compiled twice, so that the usual small patch pays nothing for this. */
+#define GOES_ON !(is_large && interrupted_after(&tally, LANES))
+
+INLINE void pool_pixels(const Patch p, const float *x, bool average, float *y, const bool is_large)
 {
-    const Patch p = *patch;
+    size_t tally = 0;
     for (size_t first = 0; !average && first < p.channels; first += LANES) {
         vec peak = splat(-__builtin_inff());
         EACH_PIXEL(p, first)
@@ -35,11 +38,19 @@ static void pool_patch(const Patch *patch, const float *x, bool average, float *
     }
 }
 
-/* Adds each channel's `dy` to `dx` at the first pixel that reaches its peak, as TensorFlow does. */
-static void unpool_patch(const Patch *patch, const float *x, const float *peaks, const float *dy,
-                         float *dx)
+static void pool_patch(const Patch *patch, const float *x, bool average, float *y)
 {
-    const Patch p = *patch;
+    if (patch_size(patch) < WORK_PER_LOOK)
+        pool_pixels(*patch, x, average, y, false);
+    else
+        pool_pixels(*patch, x, average, y, true);
+}
+
+/* Adds each channel's `dy` to `dx` at the first pixel that reaches its peak, as TensorFlow does. */
+INLINE void unpool_pixels(const Patch p, const float *x, const float *peaks, const float *dy,
+                          float *dx, const bool is_large)
+{
+    size_t tally = 0;
     for (size_t first = 0; first < p.channels; first += LANES) {
         size_t count = p.channels - first;
         vec peak = load_first(peaks + first, count), owed = load_first(dy + first, count);
@@ -51,4 +62,14 @@ static void unpool_patch(const Patch *patch, const float *x, const float *peaks,
     }
 }
 
+static void unpool_patch(const Patch *patch, const float *x, const float *peaks, const float *dy,
+                         float *dx)
+{
+    if (patch_size(patch) < WORK_PER_LOOK)
+        unpool_pixels(*patch, x, peaks, dy, dx, false);
+    else
+        unpool_pixels(*patch, x, peaks, dy, dx, true);
+}
+
 #undef EACH_PIXEL
+#undef GOES_ON
