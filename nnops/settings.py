@@ -1,8 +1,13 @@
 """Process-wide settings, read from the `NNOPS` environment variable and changed by `configure`."""
 
 import dataclasses
+import functools
+import math
 import os
+import re
 import sys
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,13 +19,52 @@ __all__ = ["Settings", "configure", "current", "get_rng", "randint"]
 
 ENGINES = ("auto", "exact", "tensorflow", "torch")
 _CHOICES = {"device": ("cpu", "gpu"), "floatX": ("float32", "float64"), "engine": ENGINES}
+_MAX_THREADS = 1024
 _SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
 
-def _usable_cpus() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+def _default_threads() -> int:
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cpus or 1, cpu_quota() or _MAX_THREADS, _MAX_THREADS)
+
+
+@functools.cache
+def cpu_quota(root: str = "/") -> int | None:
+    """How many CPUs' worth of time Linux allows this process, rounded up, if there is a limit."""
+    shares = []
+    for folder in _cpu_cgroups(Path(root)):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # version 2, and 1
+            words = " ".join(_read(folder / name) for name in names).split()
+            if len(words) == 2 and all(map(str.isdecimal, words)):  # no limit is "max" or -1
+                shares.append(math.ceil(int(words[0]) / int(words[1])))
+    return min(shares, default=None)
+
+
+def _cpu_cgroups(root: Path) -> Iterator[Path]:
+    """The folders of this process's control groups and of those above them, whose limits bind."""
+    groups = {}
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            groups["cgroup" if controllers else "cgroup2"] = Path(path)
+    for line in _read(root / "proc/self/mountinfo").split("\n"):
+        mount, _, source = line.partition(" - ")
+        if group := groups.get(source.partition(" ")[0]):
+            # In a container, what is mounted is often a branch of the host's tree.
+            branch, mount_point = map(_unescaped, mount.split(" ")[3:5])
+            inside = group.relative_to(branch) if group.is_relative_to(branch) else Path()
+            yield from (root / mount_point.lstrip("/") / up for up in (inside, *inside.parents))
+
+
+def _unescaped(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), field)
+
+
+def _read(path: Path) -> str:
+    try:
+        return os.fsdecode(path.read_bytes())
+    except OSError:
+        return ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,13 +75,13 @@ class Settings:
     floatX: str = "float32"
     seed: int = 5218
     engine: str = "auto"
-    threads: int = dataclasses.field(default_factory=_usable_cpus)
+    threads: int = dataclasses.field(default_factory=_default_threads)
     tf32: bool = False
 
     def __post_init__(self) -> None:
         for key, choices in _CHOICES.items():
             validate.one_of(getattr(self, key), choices, key, match_case=True)
-        for key, low, high in (("seed", 0, 2**32 - 1), ("threads", 1, 1024)):
+        for key, low, high in (("seed", 0, 2**32 - 1), ("threads", 1, _MAX_THREADS)):
             object.__setattr__(self, key, validate.integer(getattr(self, key), key, low, high))
         if not isinstance(self.tf32, bool):
             raise ArgumentError(f"tf32 must be true or false, got {self.tf32!r}")

@@ -89,3 +89,46 @@ def test_roles_form_a_hierarchy():
     assert not K.role.has_roles(v, K.role.Weight, exact=True)
     with pytest.raises(TypeError, match="role class"):
         K.role.add_roles(v, "Weight")
+
+
+V2 = "30 25 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw"
+V1 = r"41 35 0:31 /my\040pod /sys/fs/cgroup/cpu,cpuacct ro - cgroup cgroup rw,cpu,cpuacct"
+
+
+def v1_limit(folder, quota):
+    return {f"{folder}/cpu.cfs_quota_us": quota, f"{folder}/cpu.cfs_period_us": "100000"}
+
+
+@pytest.mark.parametrize(
+    "groups, mounts, limits, expected",
+    [
+        ("0::/", V2, {"cpu.max": "150000 100000"}, 2),
+        ("0::/", V2, {"cpu.max": "5000 100000"}, 1),
+        ("0::/", V2, {"cpu.max": "max 100000"}, None),
+        ("0::/a/b/c", V2, {"a/cpu.max": "3 1", "a/b/cpu.max": "8 1", "a/b/c/cpu.max": "max 1"}, 3),
+        ("0::/a", V2, {"a/cpu.max": "4 1", "other/cpu.max": "1 1"}, 4),
+        ("3:cpu,cpuacct:/my pod\n2:cpuset:/x", V1, v1_limit("cpu,cpuacct", "400000"), 4),
+        ("3:cpu,cpuacct:/my pod", V1, v1_limit("cpu,cpuacct", "-1"), None),
+        (
+            "3:cpu,cpuacct:/my pod/job\n0::/",
+            f"{V2}\n{V1}",
+            v1_limit("cpu,cpuacct/job", "200000"),
+            2,
+        ),
+        (None, None, {}, None),
+    ],
+)
+def test_the_cpu_quota_of_a_container(tmp_path, groups, mounts, limits, expected):
+    contents = {f"sys/fs/cgroup/{name}": text for name, text in limits.items()}
+    contents |= {"proc/self/cgroup": groups, "proc/self/mountinfo": mounts} if groups else {}
+    for name, text in contents.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert nnops.settings.cpu_quota(str(tmp_path)) == expected
+
+
+@pytest.mark.parametrize("cpus, quota, expected", [(1920, None, 1024), (64, 3, 3), (2, 8, 2)])
+def test_the_default_thread_count(monkeypatch, cpus, quota, expected):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(cpus)), raising=False)
+    monkeypatch.setattr(nnops.settings, "cpu_quota", lambda: quota)
+    assert nnops.settings.Settings().threads == expected
