@@ -2,15 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
 
 import torch
 
 from nnops import settings
 
+_PRODUCTS = ("matmul", "conv", "rnn")
+# The public `torch.backends.mkldnn.fp32_precision` writes the generic switch, not the backend's.
+_get_precision = torch._C._get_fp32_precision_getter
+_set_precision = torch._C._set_fp32_precision_setter
+
 
 @contextmanager
-def overridden(*switches: tuple[Any, str, Any]) -> Iterator[None]:
+def overridden(*switches: tuple[object, str, object]) -> Iterator[None]:
     """Hold each `(owner, attribute, value)`. One that already has its value is not touched."""
     with ExitStack() as stack:
         for owner, name, value in switches:
@@ -31,38 +35,54 @@ def arithmetic(device: torch.device, tf32: bool) -> Iterator[None]:
         yield
 
 
-def on_default_stream(device: torch.device) -> AbstractContextManager[Any]:
+def on_default_stream(device: torch.device) -> AbstractContextManager[object]:
     """One stream orders all work on variables, so a step need not wait for its assignments."""
     if device.type != "cuda":
         return nullcontext()
     return torch.cuda.stream(torch.cuda.default_stream(device))
 
 
-def _repeatable_cuda(tf32: bool) -> AbstractContextManager[None]:
+@contextmanager
+def _repeatable_cuda(tf32: bool) -> Iterator[None]:
     cudnn = torch.backends.cudnn
-    products = (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn)
-    return overridden(
-        (cudnn, "enabled", True),
-        (cudnn, "deterministic", True),
-        (cudnn, "benchmark", False),
-        *(
-            (product, "fp32_precision", "tf32" if tf32 else "ieee")
-            for product in products
-            if (product.fp32_precision == "tf32") != tf32
-        ),
-    )
+    switches = (cudnn, "enabled", True), (cudnn, "deterministic", True), (cudnn, "benchmark", False)
+    with overridden(*switches), _precision("cuda", "tf32" if tf32 else "ieee"):
+        yield
 
 
 @contextmanager
 def _repeatable_cpu() -> Iterator[None]:
-    chosen, old = settings.current().threads, torch.get_num_threads()
-    mkldnn = torch.backends.mkldnn
-    with ExitStack() as stack:
-        # `torch.set_float32_matmul_precision` also reaches CPUs that have bfloat16 or TF32.
-        for product in (mkldnn.matmul, mkldnn.conv, mkldnn.rnn):
-            if product.fp32_precision in ("bf16", "tf32"):
-                stack.enter_context(overridden((product, "fp32_precision", "ieee")))
-        if chosen not in (old, settings.Settings().threads):
+    threads, old = settings.current().threads, torch.get_num_threads()
+    if threads == settings.Settings().threads:  # PyTorch's own count stands, within the quota
+        threads = min(old, settings.cpu_quota() or old)
+    # `torch.set_float32_matmul_precision` also reaches CPUs that have bfloat16 or TF32.
+    with _precision("mkldnn", "ieee"), ExitStack() as stack:
+        if threads != old:
             stack.callback(torch.set_num_threads, old)
-            torch.set_num_threads(chosen)
+            torch.set_num_threads(threads)
         yield
+
+
+@contextmanager
+def _precision(backend: str, wanted: str) -> Iterator[None]:
+    """Hold the float32 precision of a backend's products.
+
+    An op's switch inherits from its backend's, and that from the generic one. Reading one gives
+    the inherited value, and writing that back would cut the link. So the backend's is set first,
+    and an op that does not follow it is known to have a value of its own.
+    """
+    with ExitStack() as stack:
+        found = {_get_precision(backend, op).replace("none", "ieee") for op in _PRODUCTS}
+        if found != {wanted}:
+            stack.callback(_set_precision, backend, "all", _own_precision(backend))
+            _set_precision(backend, "all", wanted)
+            for op in _PRODUCTS:
+                if (own := _get_precision(backend, op)) != wanted:
+                    stack.callback(_set_precision, backend, op, own)
+                    _set_precision(backend, op, wanted)
+        yield
+
+
+def _own_precision(backend: str) -> str:
+    with overridden((torch.backends, "fp32_precision", "none")):
+        return _get_precision(backend, "all")
