@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 import nnops
-from nnops.cli import terminal
+from nnops.cli import suffixes, terminal
 
 app = typer.Typer(
     add_completion=False,
@@ -126,6 +126,7 @@ def run(
     """Run a saved op on NumPy files, in batches."""
     from nnops.cli import running
 
+    suffixes.check_arrays(outputs)
     job = running.Job(file, inputs, outputs, lengths, batch_size, batch_axis, reset_states)
     report = running.run(job, place, allow_pickle, quiet)
     if as_json:
@@ -183,6 +184,7 @@ def convert(
     from nnops.cli import converting
 
     target = converting.Target.of(destination, to, override, lengths, states)
+    suffixes.check_name(destination, target.name)
     target.check_apart_from(source)
     op = converting.read(source, framework, hints or [], place, allow_pickle)
     target.write(op, allow_pickle)

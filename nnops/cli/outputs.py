@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from nnops import files
-from nnops.cli import terminal
+from nnops.cli import suffixes, terminal
 from nnops.cli.arrays import ArrayFile
 from nnops.errors import ArgumentError, ShapeError
 from nnops.graph.traversal import leaves
@@ -21,7 +21,7 @@ class Sink:
 
     def __init__(self, targets: list[Path], stack: ExitStack) -> None:
         self._targets, self._stack = targets, stack.enter_context(ExitStack())
-        self._is_zip = len(targets) == 1 and targets[0].suffix == ".npz"
+        self._is_zip = suffixes.is_npz(targets)
         self._names: list[str] = []
         self._arrays: list[ArrayFile] = []
         self._files = self._stack.enter_context(files.writing(*targets))

@@ -134,6 +134,10 @@ def test_a_large_input_is_never_held_whole(nnops_command):
         ("m x.npy -o m", "given twice"),
         ("m x.npy -o .", "not a regular file"),
         ("m x.npy -o m/y.npy", "cannot write"),
+        ("m x.npy -o y.csv", "y.csv ends in .csv, but would hold the npy format"),
+        ("m x.npy -o y.NPY.GZ", "ends in .GZ"),
+        ("m x.npy -o y.npy -o z.npz", "z.npz ends in .npz"),
+        ("m x.npy -o -", "standard output"),
         ("bare x.npy -o y.npy", "structure only"),
         ("data x.npy -o y.npy", "holds no op"),
     ],
@@ -159,6 +163,14 @@ def test_an_interrupted_run_leaves_nothing(nnops_command, monkeypatch, number):
     finally:
         signal.signal(signal.SIGINT, before)
     assert sorted(os.listdir()) == ["m", "x.npy"]
+
+
+def test_an_outputs_suffix_may_be_in_capitals_or_name_no_format(nnops_command):
+    y = save(N.Dense(2))
+    for name in ("y.NPZ", "y", "y.v2"):
+        nnops_command(f"run m x.npy -o {name}")
+    with np.load("y.NPZ") as members:
+        assert_same_bits([members["y"], np.load("y"), np.load("y.v2")], [y] * 3)
 
 
 def test_progress_is_shown_on_a_terminal(nnops_command, monkeypatch):
@@ -187,6 +199,11 @@ def test_convert_takes_hints(nnops_command):
         ("m b.nnops --hint units=4", "needs no --hint"),
         ("m b.txt", "--to takes"),
         ("m b.npy --lengths", "onnx and saved_model"),
+        ("m - --to nnops", "standard output"),
+        ("m b.pt --to onnx", "would hold the onnx format; end it in .onnx"),
+        ("m b.npz --to cudnn", "end it in .npy"),
+        ("m b.h5 --to torch", "ends in .h5"),
+        ("m b.onnx --to saved_model", "drop the suffix"),
         ("absent b.nnops", "no file"),
     ):
         assert message in nnops_command(f"convert {line}", status=2).err
