@@ -32,7 +32,8 @@ def serialize(
     `path` is a path, which is returned, or an open binary file; with `None` the bytes are returned.
     `variables` are extra ones to keep. `save_variables=False` keeps the structure only.
     `binary_output=False` writes a folder: the same file, and a readable copy of its manifest.
-    `witness` is a sample input, stored with the digest of its output for `nnops verify`.
+    `witness` is a sample input, stored with the digest of its output for `nnops verify`. With
+    keywords, it is a dict such as `{"X": x, "lengths": lengths}`.
     """
     listed = [variables] if isinstance(variables, Variable) else variables
     extras = [checked_variable(variable, "variables=") for variable in listed or ()]

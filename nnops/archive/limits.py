@@ -1,5 +1,8 @@
 """What a file may ask of a reader. Saving checks the same limits, so whatever saves also loads."""
 
+import itertools
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +18,8 @@ MAX_OP_DEPTH = 64  # a call takes about ten of Python's thousand frames for each
 MAX_EXPANSION = 2_000_000
 MAX_ROLES = 1_000
 MAX_STRING_PADDING = 2**24
+MAX_COLLISION_COST = 2**28
+MAX_EMPTY_SPAN = 2**28
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _NESTING = np.zeros(256, np.int8)
@@ -40,6 +45,32 @@ def check_json(text: bytes, what: str, max_bytes: int) -> None:
     check(values, MAX_JSON_VALUES, f"its {what} holds {{}} values", remedy)
     depth = np.cumsum(_NESTING[marks], dtype=np.int32).max(initial=0)
     check(int(depth), MAX_JSON_DEPTH, f"its {what} is nested {{}} deep")
+
+
+def check_empty(shape: Sequence[int | None]) -> None:
+    """An empty tensor takes no memory, so nothing else bounds a loop over its other axes."""
+    if 0 in shape:
+        what = f"its witness has an empty tensor of shape {tuple(shape)}, which spans {{}} cells"
+        check(math.prod(filter(None, shape)), MAX_EMPTY_SPAN, what)
+
+
+class Collisions:
+    """The work of filling one file's sets and dicts, where keys with one hash are all compared."""
+
+    def __init__(self) -> None:
+        self._cost = 0
+
+    def add(self, keys: list[Any], encoded: list[Any]) -> None:
+        # Strings are hashed with a secret, so no file can make them collide.
+        hashes = sorted((hash(key), i) for i, key in enumerate(keys) if type(key) is not str)
+        for _, run in itertools.groupby(hashes, key=lambda pair: pair[0]):
+            if len(alike := list(run)) > 1:
+                texts = [repr(encoded[i]) for _, i in alike]
+                # To compare two frozensets is to search one for each item of the other.
+                sizes = [len(text) ** (2 if "$frozenset" in text else 1) for text in texts]
+                self._cost += (len(alike) - 1) * sum(max(size, 32) for size in sizes)
+        what = "its sets and dicts hold keys that share a hash, at a cost of {}"
+        check(self._cost, MAX_COLLISION_COST, what, "; keep such keys in a list")
 
 
 def check_objects(manifest: dict[str, Any]) -> None:

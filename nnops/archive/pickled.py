@@ -1,9 +1,11 @@
 """The opt-in path through dill, for what is neither data nor a trace."""
 
+import importlib
 import io
 import platform
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,12 @@ def dumps(value: Any, refer: Callable[[Any], Any]) -> np.ndarray:
     dill = import_optional("dill", "allow_pickle=True")
 
     class Pickler(dill.Pickler):  # type: ignore[name-defined]
+        def reducer_override(self, item: Any) -> Any:
+            # dill would copy a module that is not installed, as in a checkout, with all its state.
+            name = item.__name__ if isinstance(item, ModuleType) else ""
+            is_ours = name.partition(".")[0] == "nnops"
+            return (importlib.import_module, (name,)) if is_ours else NotImplemented
+
         def persistent_id(self, item: Any) -> Any:
             is_shared = isinstance(item, Variable | NNOps) and item is not value
             return refer(item) if is_shared else None

@@ -103,7 +103,7 @@ class Reader:
         self._lazy: list[Variable] = []
         self._roles = RoleReader()
         self._padding = 0
-        self.decode = Decoder(self._fetch, may_build=False)
+        self.decode = Decoder(self._fetch, False, limits.Collisions().add)
 
     def read(self, force: bool, with_witness: bool = False, with_training: bool = False) -> Saved:
         """What was saved. With `force`, every tensor has been read and checked."""

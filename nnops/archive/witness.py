@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
+from nnops.archive import limits
 from nnops.archive.manifest import tensor_checksum
 from nnops.backend.functions import peek
 from nnops.errors import ArgumentError
-from nnops.graph import Spec
+from nnops.graph import Spec, Variable, topological_order
 from nnops.graph.traversal import leaves, tensors_in
 from nnops.ops import NNOps, calling, data_calls
 
@@ -25,10 +26,25 @@ class Witness(NamedTuple):
         op = next((leaf for leaf in leaves(root) if isinstance(leaf, NNOps)), None)
         if op is None:
             raise ArgumentError("a witness needs an op to run")
-        arguments = data_calls.normalised(op, [sample], {})
-        if not all(isinstance(leaf, np.ndarray) for leaf in leaves(arguments)):
+        call = dict(sample) if _is_call(op, sample) else {"X": sample}
+        if "training" in call:
+            raise ArgumentError("a witness is run outside training; drop its training keyword")
+        given = {key: value for key, value in call.items() if not op._is_unset(key, value)}
+        args, _ = arguments = data_calls.normalised(op, [given.pop("X")], given)
+        if tensors_in(arguments) or not all(isinstance(x, np.ndarray) for x in leaves(args)):
             raise ArgumentError("a witness is a sample input, given as NumPy arrays")
         return cls(op, arguments, *observe(op, arguments))
+
+
+def _is_call(op: NNOps, sample: Any) -> bool:
+    """Whether `sample` is `{"X": input, keyword: value}`, and not a dict that is the input."""
+    if not isinstance(sample, dict) or "X" not in sample:
+        return False
+    if (built := op._record.input) is None:
+        return not op._takes_many() or bool(op._keywords()[0] & sample.keys())
+    if not isinstance(built, dict) or "X" not in built:
+        return not isinstance(built, dict) or isinstance(sample["X"], dict)
+    return isinstance(sample["X"], dict) and not isinstance(built["X"], dict)
 
 
 def observe(op: NNOps, arguments: list[Any]) -> tuple[str, str]:
@@ -37,6 +53,9 @@ def observe(op: NNOps, arguments: list[Any]) -> tuple[str, str]:
     specs = [Spec(array.shape, array.dtype) for array in arrays]
     inputs, (args, kwargs) = data_calls.on_placeholders(arguments, specs)
     outputs, _ = calling.evaluate(op, args, kwargs, False)
+    for node in topological_order([*inputs, *tensors_in(outputs)]):
+        is_resizable = isinstance(node, Variable) and None in node.shape
+        limits.check_empty(node.read().shape if is_resizable else node.shape)  # type: ignore[attr-defined]
     engine, results = peek(inputs, tensors_in(outputs), arrays, training=False)
     return engine, digest(results)
 

@@ -16,7 +16,7 @@ from nnops.backend import optimizers
 from nnops.errors import ArchiveError, ArgumentError, UnsavableError
 from nnops.graph import Variable
 from nnops.graph.traversal import leaves
-from nnops.ops import NNOps, structure
+from nnops.ops import Model, NNOps, structure
 from nnops.ops.codec import Encoder, encode_spec
 from nnops.ops.configs import spent_initializers
 from nnops.ops.record import BUILT_IN, is_built_in
@@ -199,6 +199,7 @@ class Writer:
                     record.arguments,
                     op._traced_code if isinstance(op, Traced) else trace_code(op),
                 )
+                code.gathers |= isinstance(op, Model)
             arguments = {**arguments, **spent_initializers(op)}
             slots = {**structure.child_slots(op), **structure.variable_slots(op)}
             entry = {

@@ -167,6 +167,10 @@ class NNOps(HasRecord):
     def _call_on_tensors(self, args: Any, kwargs: dict[str, Any], training: bool | None) -> Any:
         return calling.call(self, args, kwargs, training)
 
+    def _call_target(self) -> Any:
+        """The function whose parameters a call fills."""
+        return self._apply
+
     def _keywords(self) -> tuple[set[str], bool]:
         """The keywords that a call takes, and whether it takes any other too."""
         return calling.keywords_of(self._apply)
@@ -176,7 +180,7 @@ class NNOps(HasRecord):
         return takes_any or keyword in named
 
     def _is_unset(self, keyword: str, value: Any) -> bool:
-        return value is None and keyword in data_calls.DATA_KEYWORDS
+        return value is None and keyword in calling.DATA_KEYWORDS
 
     def _takes_mode(self) -> bool:
         return "training" in self._keywords()[0]

@@ -26,6 +26,10 @@ if TYPE_CHECKING:
 
 Penalties = dict[int, tuple["NNOps", Tensor]]  # by the id of the op whose output is penalised
 
+BATCH_KEYWORDS = ("h0", "c0", "lengths")
+# Under other names, a list of numbers is a setting.
+DATA_KEYWORDS = (*BATCH_KEYWORDS, "inner_lengths")
+
 _SIGNATURES_KEPT = 32
 # Inputs that shape a graph by more than their own shape and dtype.
 _SEEN_THROUGH = ("constant", "variable", "size")
@@ -124,12 +128,27 @@ def stand_ins(value: Any) -> Any:
     return map_tensors(lambda tensor: make_placeholder(tensor.spec), value)
 
 
+def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    """Those after the input."""
+    try:
+        return list(inspect.signature(function).parameters.values())[1:]
+    except (TypeError, ValueError):
+        return []
+
+
+def gathered(X: Any, others: tuple[Any, ...], layout: Any) -> Any:
+    """Inputs that come one after another, or as a dict in any order, arranged as in `layout`."""
+    is_listed = isinstance(layout, list | tuple)
+    if others or (is_listed and len(layout) == 1 and not isinstance(X, list | tuple)):
+        return [X, *others]
+    if isinstance(X, dict) and isinstance(layout, dict) and X.keys() == layout.keys():
+        return {key: X[key] for key in layout}
+    return X
+
+
 def keywords_of(function: Callable[..., Any]) -> tuple[set[str], bool]:
     """The names that `function` takes after its input, and whether it takes any other too."""
-    try:
-        parameters = list(inspect.signature(function).parameters.values())[1:]
-    except (TypeError, ValueError):
-        return set(), False
+    parameters = parameters_of(function)
     named = {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     return named, any(p.kind is p.VAR_KEYWORD for p in parameters)
 

@@ -35,6 +35,10 @@ def expect(value: Any, kind: Any, what: str) -> Any:
     return value
 
 
+def _names(data: Any) -> list[str]:
+    return [expect(name, str, "a name") for name in expect(data, list, "a list of names")]
+
+
 def encode_spec(spec: Spec) -> dict[str, Any]:
     return {"shape": list(spec.shape), "dtype": spec.dtype.name}
 
@@ -114,10 +118,16 @@ class Encoder:
                     else None,
                 }
             )
+        optional = {
+            "positional": list(function.positional),
+            "defaults": [[key, self(value, path)] for key, value in function.defaults],
+            "gathers": function.gathers,
+        }
         return {
             "variants": variants,
             "keywords": function.keywords,
             "any_keyword": function.any_keyword,
+            **{key: value for key, value in optional.items() if value},
         }
 
     def _trace(self, trace: Trace, path: str) -> dict[str, Any]:
@@ -150,17 +160,22 @@ class Encoder:
 
 
 class Decoder:
-    def __init__(self, fetch: Callable[[dict[str, Any]], Any], may_build: bool = True) -> None:
+    def __init__(
+        self,
+        fetch: Callable[[dict[str, Any]], Any],
+        may_build: bool = True,
+        check_keys: Callable[[list[Any], list[Any]], None] = lambda keys, encoded: None,
+    ) -> None:
         """Without `may_build`, an expression cannot call an op that would then allocate."""
-        self._fetch, self._may_build = fetch, may_build
+        self._fetch, self._may_build, self._check_keys = fetch, may_build, check_keys
         self.primitives: set[str] = set()  # those met so far
         self._tags: dict[str, Callable[[Any], Any]] = {
             "$float": {"nan": math.nan, "inf": math.inf, "-inf": -math.inf}.__getitem__,
             "$int": lambda digits: int(digits, 16),
             "$tuple": lambda items: tuple(self._list(items)),
-            "$set": lambda items: set(self._list(items)),
-            "$frozenset": lambda items: frozenset(self._list(items)),
-            "$dict": lambda pairs: dict(self._list(pairs)),
+            "$set": lambda items: set(self._keys(items)),
+            "$frozenset": lambda items: frozenset(self._keys(items)),
+            "$dict": self._dict,
             "$bytes": lambda text: base64.b64decode(text, validate=True),
             "$scalar": lambda pair: _DATA_DTYPES[pair[0]].type(
                 expect(self(pair[1]), int | float, "a scalar")
@@ -191,6 +206,15 @@ class Decoder:
     def _list(self, items: Any) -> list[Any]:
         return [self(item) for item in expect(items, list, "a list")]
 
+    def _keys(self, items: Any) -> list[Any]:
+        self._check_keys(keys := self._list(items), items)
+        return keys
+
+    def _dict(self, pairs: Any) -> dict[Any, Any]:
+        pairs = [expect(pair, list, "a dict's item") for pair in expect(pairs, list, "a dict")]
+        keys = self._keys([key for key, _ in pairs])
+        return {key: self(value) for key, (_, value) in zip(keys, pairs, strict=True)}
+
     def _options(self, data: Any) -> dict[str, Any]:
         options = expect(self(data), dict, "an initializer's options")
         if "shape" in options or "dtype" in options:
@@ -214,8 +238,14 @@ class Decoder:
             if refs != list(range(len(deploying.inputs))) or training.inputs != deploying.inputs:
                 raise ArchiveError("a trace's inputs do not match its arguments")
             variants.append(Variant(arguments, training, deploying))
-        keywords = [expect(k, str, "a keyword") for k in expect(data["keywords"], list, "keywords")]
-        return TracedFunction(variants, keywords, expect(data["any_keyword"], bool, "any_keyword"))
+        return TracedFunction(
+            variants,
+            _names(data["keywords"]),
+            expect(data["any_keyword"], bool, "any_keyword"),
+            tuple(_names(data.get("positional", []))),
+            tuple((expect(k, str, "a name"), v) for k, v in self._list(data.get("defaults", []))),
+            expect(data.get("gathers", False), bool, "gathers"),
+        )
 
     def arguments(self, data: Any, count: int) -> list[Any]:
         """A call's `[args, kwargs]`, which may refer to the first `count` values of a trace."""

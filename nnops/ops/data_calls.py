@@ -19,9 +19,6 @@ if TYPE_CHECKING:
     from nnops.ops.base import NNOps
 
 _COMPILED_KEPT = 32
-BATCH_KEYWORDS = ("h0", "c0", "lengths")
-# Under other names, a list of numbers is a setting.
-DATA_KEYWORDS = (*BATCH_KEYWORDS, "inner_lengths")
 
 
 def _is_tensorflow(value: Any) -> bool:
@@ -56,7 +53,7 @@ def _one(value: Any) -> Any:
 
 
 def _as_keyword(name: str, value: Any) -> Any:
-    is_list = name in DATA_KEYWORDS and isinstance(value, list | tuple)
+    is_list = name in calling.DATA_KEYWORDS and isinstance(value, list | tuple)
     return _one(value) if is_list and not tensors_in(value) else value
 
 

@@ -52,6 +52,9 @@ class Lambda(NNOps):
     def _apply(self, X: Any, *args: Any, **kwargs: Any) -> Any:
         return self.func(X, *args, **kwargs)
 
+    def _call_target(self) -> Any:
+        return self._apply if calling.keywords_of(self._apply)[0] else self.func
+
     def _keywords(self) -> tuple[set[str], bool]:
         if isinstance(self.func, TracedFunction):
             return set(self.func.keywords), self.func.any_keyword

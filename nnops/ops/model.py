@@ -88,12 +88,7 @@ class Model(NNOps):
         return self._symbolic[1]
 
     def __call__(self, X: Any, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
-        is_listed = isinstance(self.layout, list | tuple)
-        if args or (is_listed and len(self.layout) == 1 and not isinstance(X, list | tuple)):
-            X = [X, *args]
-        if isinstance(X, dict) and isinstance(self.layout, dict) and X.keys() == self.layout.keys():
-            X = {key: X[key] for key in self.layout}
-        return super().__call__(X, training=training, **kwargs)
+        return super().__call__(calling.gathered(X, args, self.layout), training=training, **kwargs)
 
     def _takes_many(self) -> bool:
         return not isinstance(self.layout, Ref)

@@ -10,8 +10,8 @@ from nnops.graph.spec import compatible
 from nnops.graph.traversal import map_tensors, tensors_in
 from nnops.ops import checks, structure
 from nnops.ops.branches import checked_merge, merge
+from nnops.ops.calling import BATCH_KEYWORDS
 from nnops.ops.containers import Container, as_one_op
-from nnops.ops.data_calls import BATCH_KEYWORDS
 from nnops.ops.record import built_in, is_built_in
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from nnops.errors import UnsupportedError
+from nnops.ops import calling
 from nnops.ops.base import NNOps
 from nnops.ops.tracing import TracedFunction
 
@@ -19,6 +20,11 @@ class Traced(NNOps):
         super().__init__()
         self._traced_code = function
         self._traced_slots = slots  # the ops and variables that the original held, by path
+
+    def __call__(self, X: Any, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
+        if self._traced_code.gathers:
+            X, args = calling.gathered(X, args, self._record.input), ()
+        return super().__call__(X, *args, training=training, **kwargs)
 
     def _apply(self, X: Any, *args: Any, **kwargs: Any) -> Any:
         return self._traced_code(X, *args, **kwargs)

@@ -1,5 +1,6 @@
 """Turning a user's code into traces, which load and train where the code does not exist."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,10 +11,10 @@ import numpy as np
 from nnops import backend as K
 from nnops.backend.functions import peek
 from nnops.errors import ArgumentError, NNOpsError, ShapeError, UnsavableError
-from nnops.graph import Spec, Tensor, Variable, lower, make_placeholder
+from nnops.graph import Spec, Tensor, Variable, as_tensor, lower, make_placeholder
 from nnops.graph.mode import is_training, pin
 from nnops.graph.spec import covers
-from nnops.graph.traversal import leaves, map_tensors, tensors_in
+from nnops.graph.traversal import leaves, map_leaves, map_tensors, tensors_in
 from nnops.ops import calling, structure
 from nnops.ops.trace import Apply, Call, Ref, Trace, fill
 
@@ -39,6 +40,11 @@ def _template(arguments: list[Any]) -> list[Any]:
     return map_tensors(lambda _: Ref(next(numbers)), _ordered(arguments))
 
 
+def _outline(arguments: list[Any]) -> str:
+    """A call's structure and plain values."""
+    return repr(map_leaves(lambda x: Ref if isinstance(x, Tensor | Ref) else x, arguments))
+
+
 def _ordered(arguments: list[Any]) -> list[Any]:
     return [list(arguments[0]), dict(sorted(arguments[1].items()))]
 
@@ -57,13 +63,21 @@ class Variant:
     deploying: Trace
 
     def accepts(self, arguments: list[Any], exact: bool = True) -> bool:
-        if repr(_template(arguments)) != repr(self.arguments):
-            return False
-        return all(
+        return self.inputs_from(self.arguments, _ordered(arguments), exact) is not None
+
+    def inputs_from(self, form: list[Any], call: list[Any], exact: bool) -> list[Tensor] | None:
+        """The traces' inputs, if `call` fits `form`, which is one spelling of `self.arguments`."""
+        if _outline(call) != _outline(form):
+            return None
+        positions = [leaf.index for leaf in leaves(form) if isinstance(leaf, Ref)]
+        given = dict(zip(positions, tensors_in(call), strict=True))
+        inputs = [given[position] for position in range(len(given))]
+        fits = all(
             covers(spec.shape, x.shape)
             and (x.dtype == spec.dtype if exact else _converts(x.dtype, spec.dtype))
-            for spec, x in zip(self.deploying.inputs, tensors_in(_ordered(arguments)), strict=True)
+            for spec, x in zip(self.deploying.inputs, inputs, strict=True)
         )
+        return inputs if fits else None
 
     def signature(self) -> list[Any]:
         """The call's `[args, kwargs]`, with placeholders."""
@@ -82,22 +96,41 @@ class TracedFunction:
     variants: list[Variant]
     keywords: list[str]
     any_keyword: bool
+    positional: tuple[str, ...] = ()  # the names of the arguments that may follow the input
+    defaults: tuple[tuple[str, Any], ...] = ()  # those that are plain data
+    gathers: bool = False  # whether several inputs are one list, as they are for a `Model`
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         arguments = _ordered([args, kwargs])
+        named = self._by_name(arguments)
+        for key in set(calling.DATA_KEYWORDS) & named[1].keys():
+            if isinstance(named[1][key], list | tuple) and not tensors_in(named[1][key]):
+                named[1][key] = as_tensor(named[1][key])
+        options = [(variant, variant.arguments, arguments) for variant in self.variants]
+        options += [(variant, self._by_name(variant.arguments), named) for variant in self.variants]
         for exact in (True, False):
-            for variant in self.variants:
-                if variant.accepts(arguments, exact):
+            for variant, form, call in options:
+                if (inputs := variant.inputs_from(form, call, exact)) is not None:
                     is_modal = variant.training is not variant.deploying
                     trace = variant.training if is_modal and is_training() else variant.deploying
-                    pairs = zip(tensors_in(arguments), trace.inputs, strict=True)
+                    pairs = zip(inputs, trace.inputs, strict=True)
                     return trace.replay([K.cast(x, spec.dtype) for x, spec in pairs])
-        same_form = any(repr(_template(arguments)) == repr(v.arguments) for v in self.variants)
+        same_form = any(_outline(form) == _outline(call) for _, form, call in options)
         covered = " or ".join(_describe(variant.signature()) for variant in self.variants)
         raise (ShapeError if same_form else ArgumentError)(
             f"was saved as a trace for {covered}, got {_describe(arguments)}; "
             "call it that way before saving, or load it with classes="
         )
+
+    def _by_name(self, arguments: list[Any]) -> list[Any]:
+        """One spelling for equal calls: by keyword where possible, and without default values."""
+        (first, *rest), kwargs = arguments
+        placed = dict(zip(self.positional, rest, strict=False))
+        if placed.keys() & kwargs.keys():
+            return [[first, *rest], dict(kwargs)]  # An argument is given twice, so nothing fits.
+        usual = {key: repr(value) for key, value in self.defaults}
+        named = {k: v for k, v in (placed | kwargs).items() if repr(v) != usual.get(k)}
+        return _ordered([[first, *rest[len(placed) :]], named])
 
     def __repr__(self) -> str:
         return "<traced function>"
@@ -123,7 +156,25 @@ def trace_code(op: "NNOps") -> TracedFunction:
             stacklevel=2,
         )
     named, takes_any = op._keywords()
-    return TracedFunction(variants, sorted(named - {"training"}), takes_any)
+    return TracedFunction(variants, sorted(named - {"training"}), takes_any, *_parameters(op))
+
+
+def _parameters(op: "NNOps") -> tuple[tuple[str, ...], tuple[tuple[str, Any], ...]]:
+    """The names that `op`'s code takes by position after its input, and its plain defaults."""
+    positional, defaults = [], []
+    for p in calling.parameters_of(op._call_target()):
+        name = f"/{p.name}" if p.kind is inspect.Parameter.POSITIONAL_ONLY else p.name
+        if p.kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD:
+            positional.append(name)
+        if _is_plain(p.default):
+            defaults.append((name, p.default))
+    return tuple(positional), tuple(defaults)
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return all(map(_is_plain, value))
+    return value is None or type(value) in (bool, int, float, str)
 
 
 def _repeats(op: "NNOps", past: calling.PastCall) -> bool:

@@ -166,3 +166,31 @@ def test_values_that_were_not_saved_cost_nothing_until_they_are_used():
     with pytest.raises(ArchiveError, match="cannot initialize"):
         K.get_value(variable)
     assert not N.deserialize(N.serialize(N.Dense(2**40))).is_built
+
+
+SAME_HASH = [i * sys.hash_info.modulus for i in range(1, 4000)]
+POWERS = [2.0 ** (61 * i) for i in range(-16, 16)]  # the hash of each is 1
+
+
+@pytest.mark.parametrize("tag", ["$set", "$frozenset", "$dict"])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        SAME_HASH,
+        [{"$tuple": ["a", n]} for n in SAME_HASH],
+        [{"$tuple": [a, b, c]} for a in POWERS for b in POWERS for c in POWERS[:4]],
+        [{"$tuple": [*[0] * 200, n]} for n in SAME_HASH[:1000]],
+        [{"$frozenset": [*SAME_HASH[:50], n]} for n in SAME_HASH[50:100]],
+    ],
+)
+def test_keys_that_share_a_hash_are_bounded(tag, keys):
+    items = [[key, 0] for key in keys] if tag == "$dict" else keys
+    with pytest.raises(ArchiveError, match="share a hash"):
+        N.deserialize(with_members(root={tag: items}))
+
+
+def test_collisions_count_over_the_whole_file_and_ordinary_keys_cost_nothing():
+    data = [set(SAME_HASH[:1000]), dict.fromkeys(range(-2, 20_000)), {2.0**i for i in range(999)}]
+    assert N.deserialize(N.serialize(data)) == data
+    with pytest.raises(ArchiveError, match="would not load.*share a hash"):
+        N.serialize(data[:1] * 10)

@@ -219,3 +219,9 @@ def test_a_file_and_our_own_folder_replace_each_other(tmp_path):
     with pytest.raises(nnops.ArchiveError, match="did not write"):
         N.serialize(9, path, override=True)
     assert (path / "notes.txt").read_text() == "mine" and N.deserialize(path) == 3
+
+
+def test_pickled_code_may_use_the_backend_wherever_nnops_is_installed():
+    pytest.importorskip("dill")
+    function = N.deserialize(N.serialize(lambda: K, allow_pickle=True), allow_pickle=True)
+    assert function() is K
