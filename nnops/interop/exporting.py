@@ -20,6 +20,11 @@ from nnops.interop.to_onnx import export_onnx
 from nnops.interop.weights import ConversionWarning, Stack
 from nnops.ops import NNOps, Sequence
 
+_SUFFIXES = {  # each with the usual suffix of its format
+    **{suffix: suffix for suffix in (".npy", ".npz", ".pt", ".safetensors", ".h5", ".keras")},
+    **{".pth": ".pt", ".hdf5": ".h5", ".onnx": ".onnx", ".nnops": ".nnops"},
+}
+
 
 def export_rnn(
     op: NNOps,
@@ -44,7 +49,7 @@ def export_rnn(
     rnn, stack = _the_rnn(op)
     if target == "onnx":
         return export_onnx(rnn, path)
-    name = Path(path).name if path is not None else ""
+    name = Path(path).name.lower() if path is not None else ""
     if flat is None:
         is_one_block = len(stack.layers) == 1 and stack.mode != "gru"
         flat = name.endswith(".npy") or not (is_one_block or name.endswith(".npz"))
@@ -53,8 +58,9 @@ def export_rnn(
     keeps_config = is_keras and bool(name) and not name.endswith((".weights.h5", ".npz"))
     _report_losses(stack, target, keeps_config)
     if path is not None:
+        form = _format(target, isinstance(arrays, np.ndarray), name)
         with replacing(path) as file:
-            _write(stack, target, arrays, file)
+            _write(stack, target, arrays, file, form)
     if target == "torch":
         return {key: array.view(TensorLike) for key, array in arrays.items()}
     return WeightList(arrays) if is_keras else arrays
@@ -112,25 +118,49 @@ def _report_losses(stack: Stack, target: str, keeps_config: bool) -> None:
         )
 
 
-def _write(stack: Stack, target: str, arrays: Any, path: Path) -> None:
-    if isinstance(arrays, np.ndarray):
+def _format(target: str, is_flat: bool, name: str) -> str:
+    """The format in which `target` is written to a file of this name, by its usual suffix."""
+    suffix = Path(name).suffix
+    named = _SUFFIXES.get(suffix)
+    if is_flat:
+        chosen = ".npy"
+    elif target == "cntk" or named == ".npz":
+        chosen = ".npz"
+    elif target == "tf1":
+        return ".ckpt"
+    elif target == "torch":
+        chosen = ".pt" if named == ".pt" or suffix in (".bin", ".ckpt") else ".safetensors"
+    elif target == "keras" and name.endswith(".weights.h5"):
+        return ".weights.h5"
+    elif target == "keras_cudnn" and named == ".keras":
+        raise ArgumentError('Keras 3 has no CuDNN layers; use an .h5 path, or the target "keras"')
+    else:
+        chosen = ".keras" if target == "keras" and named != ".h5" else ".h5"
+    if named not in (None, chosen):
+        message = (
+            f"The {target} weights are written as {chosen}, although the path ends in {suffix}"
+        )
+        warnings.warn(message, ConversionWarning, stacklevel=3)
+    return chosen
+
+
+def _write(stack: Stack, target: str, arrays: Any, path: Path, form: str) -> None:
+    if form == ".npy":
         with path.open("wb") as file:  # NumPy would add its suffix to a path
             np.save(file, arrays)
-    elif target == "cntk" or path.suffix == ".npz":
+    elif form == ".npz":
         with path.open("wb") as file:
             np.savez(file, **arrays)
-    elif target == "tf1":
+    elif form == ".ckpt":
         tf1.write_checkpoint(arrays, path)
-    elif target == "torch" and path.suffix in (".pt", ".pth", ".bin", ".ckpt"):
+    elif form == ".pt":
         pytorch = import_optional("torch", "Writing a PyTorch .pt file", "torch")
         pytorch.save({name: pytorch.tensor(array) for name, array in arrays.items()}, path)
-    elif target == "torch":
+    elif form == ".safetensors":
         path.write_bytes(safetensors.numpy.save(arrays, {"format": "pt"}))
-    elif target == "keras" and path.name.endswith(".weights.h5"):
+    elif form == ".weights.h5":
         keras_writer.write_keras3_weights(stack, path)
-    elif target == "keras" and path.suffix not in (".h5", ".hdf5"):
+    elif form == ".keras":
         keras_writer.write_keras3(stack, path)
-    elif path.suffix == ".keras":
-        raise ArgumentError('Keras 3 has no CuDNN layers; use an .h5 path, or the target "keras"')
     else:
         keras_writer.write_keras2(stack, target, path)

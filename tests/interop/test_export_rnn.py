@@ -293,3 +293,12 @@ def test_an_embedding_or_reversed_features_are_not_go_backwards():
     for first, x in ((N.Embedding(3, 4), np.ones((2, 5), np.int32)), (lambda x: x[..., ::-1], X)):
         model = built(N.Sequence([first, N.GRU(3)]), x)
         assert interop.compare(imported(interop.export_onnx(model)), model[1], X)
+
+
+def test_a_suffix_counts_in_any_case_and_one_of_another_format_is_reported(tmp_path):
+    rnn = N.GRU(3)
+    rnn(X)
+    interop.export_rnn(rnn, "torch", tmp_path / "W.NPZ")
+    assert "weight_ih_l0" in np.load(tmp_path / "W.NPZ")
+    with pytest.warns(interop.ConversionWarning, match="as .npy, although the path ends in .npz"):
+        interop.export_rnn(rnn, "cudnn", tmp_path / "flat.npz")
