@@ -2,7 +2,6 @@
 
 import json
 import math
-import pickle
 import re
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
@@ -14,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 from safetensors import safe_open
 
-from nnops.errors import IncompatibleWeightsError, import_optional
+from nnops.errors import IncompatibleWeightsError
 
 _SAFETENSORS_FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "V2"}
 _MAX_NESTING = 32
@@ -27,6 +26,7 @@ class Stored:
     name: str
     shape: tuple[int, ...]
     fetch: Callable[[], Any]
+    is_tensor: bool = False  # PyTorch's
 
     def read(self) -> np.ndarray:
         return as_floats(self.name, self.fetch())
@@ -89,7 +89,7 @@ def from_mapping(values: Mapping[Any, Any]) -> Arrays:
 
     def walk(path: tuple[str, ...], value: Any) -> Iterator[Stored]:
         if hasattr(value, "shape") and hasattr(value, "dtype"):
-            yield Stored(".".join(path), tuple(value.shape), lambda: value)
+            yield Stored(".".join(path), tuple(value.shape), lambda: value, _is_torch_tensor(value))
         elif isinstance(value, Mapping | list | tuple) and id(value) not in seen:
             seen.add(id(value))
             if len(path) < _MAX_NESTING:
@@ -98,23 +98,6 @@ def from_mapping(values: Mapping[Any, Any]) -> Arrays:
                     yield from walk((*path, str(key)), item)
 
     return {stored.name: stored for stored in walk((), values)}
-
-
-def from_torch_file(path: Path) -> Arrays:
-    torch = import_optional("torch", "Reading a PyTorch .pt file", "torch")
-    if zipfile.is_zipfile(path):
-        allowance = Allowance(path.stat().st_size)
-        with zipfile.ZipFile(path) as archive:
-            for member in archive.infolist():
-                allowance.spend(member.filename, member.file_size)
-                if member.filename.endswith("/constants.pkl"):
-                    raise _holds_code("a TorchScript program")
-    try:
-        # An open file, since `torch.load` would pick a format by the suffix of a path.
-        with path.open("rb") as file:
-            return from_mapping(torch.load(file, map_location="cpu", weights_only=True))
-    except pickle.UnpicklingError as error:
-        raise _holds_code("Python objects other than tensors") from error
 
 
 def is_nnops_file(path: Path) -> bool:
@@ -177,7 +160,7 @@ def _npy_member(
 
     def fetch() -> np.ndarray:
         if dtype.hasobject:
-            raise _holds_code("pickled Python objects")
+            raise holds_code("pickled Python objects")
         declared = math.prod(shape) * dtype.itemsize
         if declared > size:
             raise oversized(name, declared)
@@ -192,7 +175,7 @@ def _is_torch_tensor(value: Any) -> bool:
     return any(cls.__module__ == "torch" for cls in type(value).__mro__)
 
 
-def _holds_code(what: str) -> IncompatibleWeightsError:
+def holds_code(what: str) -> IncompatibleWeightsError:
     return IncompatibleWeightsError(
         f"it holds {what}, and loading that could run code. If you trust the file, load it "
         "yourself and pass the model or its dict of arrays"

@@ -12,6 +12,7 @@ from nnops.archive.source import as_path, is_archive
 from nnops.errors import ArgumentError, DTypeError, import_optional
 from nnops.graph.traversal import leaves
 from nnops.interop.formats import onnx
+from nnops.interop.formats.torch import evaluating
 from nnops.interop.importing import import_rnn
 from nnops.interop.sources import blaming, is_path, package_of, sniff
 from nnops.ops import NNOps
@@ -97,13 +98,8 @@ def _run_torch(module: Any, x: np.ndarray) -> np.ndarray:
     tensor = torch.tensor(_swapped(x, time_major).copy())
     if (like := next(module.parameters(), None)) is not None:
         tensor = tensor.to(like.device, like.dtype if tensor.is_floating_point() else None)
-    modes = {part: part.training for part in module.modules()}
-    try:
-        with torch.no_grad():
-            y = leaves(module.eval()(tensor))[0]
-    finally:
-        for part, mode in modes.items():
-            part.training = mode
+    with evaluating(module), torch.no_grad():
+        y = leaves(module(tensor))[0]
     return _swapped(y.double().cpu().numpy(), time_major)
 
 

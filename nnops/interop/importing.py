@@ -36,9 +36,10 @@ def import_rnn(
     """
     given = Hints.parse(hints)
     with open_rnns(path, source, given) as found:
-        chains = read_chains(select(found, given))
+        chosen = select(found, given)
+        chains = read_chains(chosen)
         if len(chains) > 1:
-            raise too_many(chains)
+            raise too_many(chosen, chains)
         stack = given.applied_to(chains[0].stack)
         if stack.merge_mode != "concat":
             raise IncompatibleWeightsError(

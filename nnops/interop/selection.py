@@ -50,9 +50,8 @@ def read_chains(found: list[Found]) -> list[Chain]:
             stack = rnn.read()
         except IncompatibleWeightsError as error:
             subject = f"{rnn.name!r}: " if rnn.name else ""
-            others = f"\nThe RNNs that prefix= can choose are:\n{_listing(found)}" * (
-                len(found) > 1
-            )
+            listing = f"\nThe RNNs that prefix= can choose are:\n{_listing(found)}"
+            others = listing if any(isinstance(_attempt(each), Stack) for each in found) else ""
             raise IncompatibleWeightsError(f"{subject}{error}.{others}") from error.__cause__
         at = next((i for i, chain in enumerate(chains) if chain.names[-1] == rnn.after), None)
         if at is None or followers[rnn.after] > 1 or not can_join(chains[at].stack, stack):
@@ -65,11 +64,16 @@ def read_chains(found: list[Found]) -> list[Chain]:
     return chains
 
 
-def too_many(chains: list[Chain]) -> IncompatibleWeightsError:
+def too_many(found: list[Found], chains: list[Chain]) -> IncompatibleWeightsError:
+    may_stack = not all(rnn.in_graph for rnn in found)
+    if may_stack:
+        whole = read_chains(select(found, Hints(stacked=True)))
+        may_stack = len(whole) == 1 and whole[0].stack.merge_mode == "concat"
     return IncompatibleWeightsError(
         f"it holds {len(chains)} RNNs that do not form one cuDNN stack (equal layers, each "
         f"feeding the next):\n{describe_chains(chains)}\nChoose one with prefix=, or fill an op "
-        "that has them all with load_rnn_weights. If they do form a stack, pass stacked=True."
+        "that has them all with load_rnn_weights."
+        + (" If they do form a stack, pass stacked=True." if may_stack else "")
     )
 
 
@@ -121,11 +125,12 @@ def _path(name: str) -> str:
     return "/" + "".join(f"{word}/" for word in re.split(r"[./]", name) if word)
 
 
-def _listing(found: list[Found]) -> str:
-    def summary(rnn: Found) -> str:
-        try:
-            return str(rnn.read())
-        except IncompatibleWeightsError as error:
-            return f"refused, as {error}"
+def _attempt(rnn: Found) -> Stack | str:
+    try:
+        return rnn.read()
+    except IncompatibleWeightsError as error:
+        return f"refused, as {error}"
 
-    return "\n".join(f"  {rnn.name!r}: {summary(rnn)}" for rnn in found)
+
+def _listing(found: list[Found]) -> str:
+    return "\n".join(f"  {rnn.name!r}: {_attempt(rnn)}" for rnn in found)

@@ -24,6 +24,7 @@ from nnops.interop.formats import cntk, cudnn, keras, onnx, tf1, torch
 from nnops.interop.hdf5 import open_hdf5
 from nnops.interop.hints import Hints
 from nnops.interop.returned import WeightList
+from nnops.interop.torch_file import from_torch_file
 from nnops.interop.weights import Found
 
 FRAMEWORKS = ("torch", "keras", "keras_cudnn", "tf1", "cntk", "onnx", "cudnn")
@@ -69,17 +70,20 @@ def open_rnns(source: Any, framework: str | None, hints: Hints) -> Iterator[list
             found = _find_in_object(source, framework, hints)
         if not found:
             kind = f"{framework} " if framework else ""
-            raise IncompatibleWeightsError(f"it holds no {kind}LSTM, GRU or plain RNN")
+            raise IncompatibleWeightsError(
+                f"it holds no {kind}LSTM, GRU or plain RNN in the form that a framework gives its "
+                "own. One that is quantized, or written out of other operations, is not recognized"
+            )
         yield found
 
 
 def checkpoint_prefix(path: Path) -> Path | None:
     """The prefix of the TensorFlow checkpoint that `path` names, is part of, or holds."""
+    if path.name == "checkpoint" and path.is_file() and sniff(path) is None:
+        return tf1.latest_checkpoint(path.parent)
     if path.is_dir():
-        state = path / "checkpoint"
-        text = state.read_text() if state.is_file() else ""
-        if latest := re.search(r'^model_checkpoint_path: "(.*)"', text, re.MULTILINE):
-            return path / re.split(r"[\\/]", latest[1])[-1]  # the folder may have moved since
+        if (path / "checkpoint").is_file():
+            return tf1.latest_checkpoint(path)
         indexes = sorted([*path.glob("*.index"), *path.glob("variables/variables.index")])
         if len(indexes) > 1:
             names = ", ".join(index.stem for index in indexes)
@@ -104,6 +108,8 @@ def sniff(path: Path) -> str | None:
             return kind
     if tail == _CHECKPOINT_FOOTER:
         return "checkpoint"
+    if head.lstrip().startswith(b"{") and tail.rstrip().endswith(b"}"):
+        return "json"
     # A protobuf has no signature, but a model starts with its small IR version, in field 1.
     return "onnx" if len(head) > 2 and head[0] == 0x08 and head[1] < 0x40 else None
 
@@ -154,7 +160,7 @@ def _find_in_path(
     if not path.exists():
         raise ArchiveNotFoundError(f"there is no file or TensorFlow checkpoint at {path}")
     kind = sniff(path) if path.is_file() else None
-    if framework == "cudnn" and path.is_file() and kind in (None, "onnx"):  # ONNX is only a guess
+    if framework == "cudnn" and path.is_file() and kind in (None, "onnx", "json"):  # mere guesses
         return cudnn.find(files.from_raw_floats(path), hints)
     allowance = Allowance(path.stat().st_size)
     weights: Path | io.BytesIO = path
@@ -166,6 +172,13 @@ def _find_in_path(
             kind, weights = "hdf5", io.BytesIO(_unzip(archive, "model.weights.h5", allowance))
         elif any(name.endswith("/data.pkl") for name in names):
             kind = "torch"
+        elif "config.json" in names:
+            raise IncompatibleWeightsError(
+                "it is a Keras model whose weights are sharded, or not in HDF5. Load it in Keras, "
+                "and pass the model"
+            )
+        elif not any(name.endswith(".npy") for name in names):
+            raise IncompatibleWeightsError("it is a zip archive of other files. Unpack it first")
         else:
             return _find_by_name(files.from_npz(archive, allowance), framework, hints)
     if kind == "hdf5":
@@ -175,6 +188,11 @@ def _find_in_path(
     if kind == "onnx":
         _expect(framework, "onnx")
         return onnx.find(onnx.load(path), path.parent, hints)
+    if kind == "json":
+        raise IncompatibleWeightsError(
+            "it is JSON, such as a model's config or an index of shards, and has no weights. Pass "
+            "the file of weights, or load the model in its framework and pass that"
+        )
     if kind is None:
         raise IncompatibleWeightsError(
             "it is not a safetensors, PyTorch, Keras, TensorFlow checkpoint, ONNX or NumPy file. "
@@ -183,7 +201,7 @@ def _find_in_path(
         )
     opener = {
         "safetensors": files.from_safetensors,
-        "torch": files.from_torch_file,
+        "torch": from_torch_file,
         "checkpoint": tf1.open_checkpoint,
         "npy": lambda path: {"params": files.from_npy(path)},
     }[kind]
@@ -193,6 +211,12 @@ def _find_in_path(
 def _find_by_name(arrays: Arrays, framework: str | None, hints: Hints) -> list[Found]:
     schemes = [find for name, find in _NAMING_SCHEMES.items() if framework in (None, name)]
     found = [rnn for find in schemes for rnn in find(arrays, hints)]
+    for name, find in _NAMING_SCHEMES.items():
+        if not found and framework not in (None, "cudnn", name) and find(arrays, hints):
+            raise IncompatibleWeightsError(
+                f"it holds no {framework} LSTM, GRU or plain RNN, but one from {name}. "
+                f"Pass source={name!r}, or none"
+            )
     if not found and "_CHECKPOINTABLE_OBJECT_GRAPH" in arrays:
         raise IncompatibleWeightsError(
             "it is a TensorFlow 2 checkpoint, which does not describe its layers. Restore the "

@@ -101,12 +101,25 @@ class Found:
     after: str | None = None  # the RNN whose output sequence is, unchanged, this one's input
     guessed: bool = False  # `after` comes from names and order, since the file has no graph
     ordered: bool = False  # the file lists its RNNs in the order in which the model runs them
+    in_graph: bool = False  # the source shows what feeds it, so `after=None` is a fact
+
+    def assuming(self, fact: str) -> "Found":
+        return replace(self, read=lambda: self.read().assuming(fact))
 
 
 def describe(mode: str, layers: int, directions: int, input_dim: int | None, units: int) -> str:
     kind = f"bidirectional {mode}" if directions == 2 else mode
     inputs = "" if input_dim is None else f" on {input_dim} inputs"
     return f"{layers}-layer {kind} of {units} units{inputs}"
+
+
+def unaccounted(names: Sequence[str]) -> str:
+    """Why a layer that holds more tensors than cuDNN's equations use is refused."""
+    listing = ", ".join(map(repr, names[:5])) + (" and more" if names[5:] else "")
+    return (
+        f"it also holds {listing}, as a custom cell or layer would, and cuDNN's equations have no "
+        "place for that. For the RNN's weights alone, pass a dict of only those"
+    )
 
 
 def refusal(cause: str) -> Callable[[], Stack]:

@@ -65,16 +65,29 @@ def test_a_flat_buffer_needs_hints_that_fit():
 
 
 @pytest.mark.parametrize(
-    ("cause", "extra"), [("peephole", "fw_Ci"), ("projection", "fw_P"), ("reset gate", "fw_H1")]
+    ("cause", "extra"),
+    [
+        *(("peephole", "fw_Ci"), ("projection", "fw_P"), ("reset gate", "fw_H1")),
+        *(("also holds 'fw_h0'", "fw_h0"), ("also holds 'fw_b'", "forward_b")),
+    ],
 )
 def test_cntk_variants_are_refused(cause, extra):
     refused(cause, {**np.load(fixture_path("cntk_lstm_1uni_h3")), extra: noise(3)})
 
 
+def test_a_file_without_weights_is_called_what_it_is(tmp_path):
+    (tmp_path / "model.json").write_text('{"class_name": "Sequential"}\n')
+    refused("it is JSON", tmp_path / "model.json")
+    for member, cause in (("config.json", "sharded"), ("model.h5", "Unpack it")):
+        with zipfile.ZipFile(tmp_path / "model.zip", "w") as archive:
+            archive.writestr(member, "")
+        refused(cause, tmp_path / "model.zip")
+
+
 def test_bad_arguments_are_named(tmp_path):
     path = fixture_path("torch_nobias_1uni_h8")
     imported(path, source="torch", num_units=8)
-    refused("no cntk LSTM", path, source="cntk")
+    refused("no cntk LSTM.*one from torch", path, source="cntk")
     refused("units=9 contradicts", path, units=9)
     refused(
         "int64, not floats", {"weight_ih_l0": np.ones((4, 1), int), "weight_hh_l0": noise(4, 1)}

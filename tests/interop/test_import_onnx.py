@@ -123,6 +123,64 @@ def test_a_layer_written_as_a_loop_is_reported():
     assuming("Loop or Scan", model_of([scan, rnn_node("RNN", "below", "a")], constants))
 
 
+def body_of(nodes, inputs=(), constants=None):
+    value = onnx.helper.make_tensor_value_info
+    stored = [onnx.numpy_helper.from_array(a, name) for name, a in (constants or {}).items()]
+    outputs = [value(nodes[-1].output[0], onnx.TensorProto.FLOAT, None)]
+    inputs = [value(name, onnx.TensorProto.FLOAT, None) for name in inputs]
+    return onnx.helper.make_graph(nodes, "body", inputs, outputs, stored)
+
+
+def branching(condition):
+    """A stack on the outer graph's weights, or one layer on the branch's own."""
+    stack = two_layers(*JOIN).graph
+    other = body_of([rnn_node("LSTM", "x", "c")], constants=weights("c", 4, 4))
+    choice = node("If", ["flag"], ["y"], then_branch=body_of(stack.node), else_branch=other)
+    constants = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in stack.initializer}
+    return model_of([condition, choice], {**constants, "yes": True, "no": False})
+
+
+def test_rnns_in_the_branches_of_an_if():
+    undecided = branching(node("Not", ["no"], ["flag"]))
+    refused("2 RNNs.*\n  'a' \\+ 'b'.*\n  'c'|2 RNNs.*\n  'c'.*\n  'a' \\+ 'b'", undecided)
+    for flag, prefix in (("yes", ["a", "b"]), ("no", "c")):
+        decided = branching(node("Identity", [flag], ["flag"]))
+        for rnn in (imported(decided), imported(undecided, prefix=prefix)):
+            assert_close(rnn(X), expected(decided))
+
+
+def test_an_rnn_in_a_loop_is_taken_only_by_name():
+    layer, constants = rnn_node("LSTM", "chunk", "a"), weights("a", 4, 4)
+    scan = node("Scan", ["x"], ["y"], body=body_of([layer], ["chunk"]), num_scan_inputs=1)
+    refused("inside a Scan.*prefix=", model_of([scan], constants))
+    rnn = assuming("as the Scan around it", model_of([scan], constants), prefix="a")
+    assert_close(rnn(X), expected(model_of([rnn_node("LSTM", "x", "a")], constants)))
+
+
+def test_an_rnn_that_is_no_standard_node_is_named():
+    body = body_of([node("MatMul", ["step", "U"], ["out"])], ["step"])
+    loop = node("Loop", ["", "", "x"], ["y"], body=body)
+    refused("a Loop of matrix products", model_of([loop], {"U": noise(4, 4)}))
+    quantized = rnn_node("DynamicQuantizeLSTM", "x", "a", domain="com.microsoft")
+    refused("com.microsoft.DynamicQuantizeLSTM", model_of([quantized], weights("a", 4, 4)))
+    nodes = [node("DequantizeLinear", ["q", "scale"], ["Wa"]), rnn_node("LSTM", "x", "a")]
+    refused("W .* a DequantizeLinear node", model_of(nodes, {"Ba": noise(1, 24)}))
+    refused("'gain'", model_of([rnn_node("LSTM", "x", "a", gain=2.0)], weights("a", 4, 4)))
+
+
+def test_an_rnn_in_a_function():
+    names = ["x", "Wa", "Ra", "Ba"]
+    model = model_of([node("Layer", names, ["y"], domain="own")], weights("a", 4, 4))
+    layer = [rnn_node("LSTM", "x", "a")]
+    function = onnx.helper.make_function("own", "Layer", names, ["a"], layer, model.opset_import)
+    model.functions.append(function)
+    model.opset_import.append(onnx.helper.make_opsetid("own", 1))
+    y = expected(model)
+    assert_close(imported(model)(X), y)
+    model.functions[0].opset_import[0].version = 14
+    assert_close(imported(model)(X), y)
+
+
 def test_peepholes_are_refused_unless_zero():
     nodes = [rnn_node("LSTM", "x", "a", "", "", "", "P")]
     refused("peephole", model_of(nodes, {**weights("a", 4, 4), "P": noise(1, 9)}))

@@ -51,6 +51,45 @@ def test_any_part_of_a_checkpoint_names_it_and_forget_bias_is_assumed(tmp_path):
         assert_close(assuming("forget_bias=1.0", path)(X), y)
 
 
+@pytest.mark.parametrize("name", ["bob's", 'a "b"\tc', "modèle 模型", "inner/model"])
+def test_the_checkpoint_file_may_escape_a_name(name, tmp_path):
+    rnn, folder = N.GRU(3), tmp_path / "run"
+    y = rnn(X)
+    interop.export_rnn(rnn, "tf1", folder / name)
+    recorded = name if "/" in name else str(folder / name)
+    v1.train.update_checkpoint_state(str(folder), recorded)
+    if "/" in name:
+        (folder / "checkpoint").write_text(f"model_checkpoint_path:'{name}' # by hand")
+    moved = folder.rename(tmp_path / "moved")
+    for path in (moved, moved / "checkpoint"):
+        assert_close(imported(path)(X), y)
+
+
+def test_a_checkpoint_file_that_leads_nowhere_is_named(tmp_path):
+    for cause, text in (
+        ("'.*gone', which is not", 'model_checkpoint_path: "gone"'),
+        ("not T", "?"),
+    ):
+        (tmp_path / "checkpoint").write_text(text)
+        refused(f"file 'checkpoint'.* {cause}", tmp_path)
+
+
+def test_a_path_that_tensorflow_takes_for_a_pattern_is_named(tmp_path):
+    rnn = N.GRU(3)
+    rnn(X)
+    interop.export_rnn(rnn, "tf1", tmp_path / "run[1]" / "model")
+    refused("for a pattern. Rename", tmp_path / "run[1]")
+    imported((tmp_path / "run[1]").rename(tmp_path / "run"))
+
+
+def test_a_gru_with_a_variable_more_is_refused():
+    rnn = N.GRU(3)
+    rnn(X)
+    arrays = interop.export_rnn(rnn, "tf1")
+    gain = next(iter(arrays)).replace("kernel", "gamma")
+    refused(f"also holds '{gain}'", {**arrays, gain: noise(6)})
+
+
 def test_a_cell_that_may_have_been_used_twice_is_reported(tmp_path):
     prefix, _ = save(one_way(lambda: cells.MultiRNNCell([cells.LSTMCell(4)] * 2)), tmp_path)
     assuming("one cell repeated", prefix, forget_bias=1)

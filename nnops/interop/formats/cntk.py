@@ -10,7 +10,15 @@ from nnops.errors import IncompatibleWeightsError
 from nnops.interop.arrays import Arrays, natural_order
 from nnops.interop.hints import Hints
 from nnops.interop.layouts import layout
-from nnops.interop.weights import PEEPHOLES, PROJECTION, RESET_BEFORE, Cell, Found, Stack
+from nnops.interop.weights import (
+    PEEPHOLES,
+    PROJECTION,
+    RESET_BEFORE,
+    Cell,
+    Found,
+    Stack,
+    unaccounted,
+)
 
 _KEY = re.compile(
     r"(?P<scope>.*?)[._/]?(?:(?P<direction>fw|bw|forward|backward)[._/]?(?P<layer>\d*)[._/])?"
@@ -31,7 +39,11 @@ def find(arrays: Arrays, hints: Hints) -> list[Found]:
     for name in sorted(arrays, key=natural_order):
         if key := _KEY.fullmatch(name):
             place = int(key["layer"] or 0), key["direction"] in ("bw", "backward")
-            scopes[key["scope"]][place][key["parameter"]] = arrays[name]
+            block, stem = scopes[key["scope"]][place], name.removesuffix(key["parameter"])
+            # Any other array that is named as the block's own stays with it, to be accounted for.
+            block[name if key["parameter"] in block else key["parameter"]] = arrays[name]
+            others = (n for n in arrays if stem and n.startswith(stem) and not _KEY.fullmatch(n))
+            block |= {other: arrays[other] for other in others}
     return [
         Found(scope, partial(_read, blocks, hints))
         for scope, blocks in scopes.items()
@@ -65,6 +77,8 @@ def _read_block(block: Arrays, hints: Hints) -> tuple[str, Cell]:
     for name, cause in _UNSUPPORTED.items():
         if name in block:
             raise IncompatibleWeightsError(cause)
+    if extra := sorted(set(block) - {"W", "H", "b"}):
+        raise IncompatibleWeightsError(unaccounted(extra))
     if set(block) != {"W", "H", "b"} or len(block["H"].shape) != 2:
         found = {name: array.shape for name, array in block.items()}
         raise IncompatibleWeightsError(f"expected the matrices W and H and a bias b, found {found}")

@@ -2,26 +2,38 @@
 
 import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from nnops.errors import IncompatibleWeightsError
 from nnops.interop.arrays import Arrays, Stored, from_mapping, natural_order
 from nnops.interop.formats.keras_config import (
+    KERAS_1,
     Architecture,
     CellSpec,
-    Config,
     LayerSpec,
     Place,
     check_gate_activation,
 )
+from nnops.interop.formats.keras_graph import Config, tensors_in
+from nnops.interop.formats.keras_live import children, live_config
 from nnops.interop.hdf5 import Hdf5
 from nnops.interop.hints import Hints
 from nnops.interop.layouts import layout
-from nnops.interop.weights import RESET_BEFORE, RUNS_FORWARDS, Cell, Found, Stack, refusal
+from nnops.interop.weights import (
+    RESET_BEFORE,
+    RUNS_FORWARDS,
+    Cell,
+    Found,
+    Stack,
+    refusal,
+    unaccounted,
+)
 
 _CellArrays = list[Stored]  # the kernel, the recurrent kernel and perhaps the bias
 
@@ -30,7 +42,9 @@ _CELL_SCOPE = re.compile(r"/(cell|(lstm|gru|simple_rnn)_cell(_\d+)?)$")
 _PLAIN_CELL = re.compile(r"(lstm|gru|simple_rnn)_cell(_\d+)?")
 _PASSES_THROUGH = re.compile(r"(spatial_|gaussian_|alpha_)?dropout|gaussian_noise|input|identity")
 _NEVER_BETWEEN = re.compile(r"global_|flatten|embedding|masking|softmax|text_vectorization")
+_KERAS_1_MATRIX = re.compile(r"(.+)_U(_[ifcozrh])?(:0)?")
 _COMPUTED_STATE = "you will pass h0 (and c0) to each call, since the model computes initial_state"
+_LAYER_ALONE = "For the weights alone, pass the live layer or a file from save_weights"
 _MASK = (
     "no step is masked, although the model makes a mask (Masking, mask_zero). For padded rows, "
     "put the padding last and pass lengths to each call"
@@ -42,6 +56,8 @@ def find_in_hdf5(file: Hdf5, model: Config | None, hints: Hints) -> list[Found]:
     for root in ("model_weights", ""):
         if file.names(root, "layer_names"):
             return _find_in_keras2(file, root, hints)
+    if "nb_layers" in file.groups[""]:  # from before layers had names
+        raise IncompatibleWeightsError("it is from Keras 1 or earlier, whose weights are not read")
     return _find_in_keras3(file, model, hints)
 
 
@@ -53,40 +69,43 @@ def find_in_arrays(arrays: Arrays, hints: Hints) -> list[Found]:
     def may_intervene(lower: str, upper: str, width: int) -> bool:
         return has_other_layers or not _is_numbered_after(lower, upper)
 
-    return _without_config(cells, hints, in_order=False, may_intervene=may_intervene)
+    found = _without_config(cells, arrays, hints, in_order=False, may_intervene=may_intervene)
+    return found + _find_keras1(arrays)
 
 
 def find_in_layer(root: Any, hints: Hints, scope: str = "") -> list[Found]:
     """The RNNs of a live layer or model."""
-    kind = type(root)
-    is_built_in = kind.__module__.startswith(("keras.", "tf_keras.", "tensorflow."))
-    config = root.get_config() if is_built_in or hasattr(root, "cell") else {}
-    architecture = Architecture.of(
-        {"class_name": kind.__name__, "module": kind.__module__, "config": config}
-    )
-
-    def locate(place: Place) -> Any:
-        layer = root
-        for attribute, item in place.route:
-            layer = layer.get_layer(item) if isinstance(item, str) else getattr(layer, attribute)
-            layer = layer[item] if isinstance(item, int) else layer
-        return layer
+    architecture = Architecture.of(live_config(root))
 
     def arrays_of(cell: CellSpec) -> _CellArrays:
-        if not (values := locate(cell.place).get_weights()):
+        if not (values := cell.layer["live"].get_weights()):
             raise IncompatibleWeightsError("the layer has no weights yet. Build or call it first")
         return list(from_mapping(dict(enumerate(values))).values())
 
-    found = [
-        replace(rnn, name=scope + rnn.name, after=rnn.after and scope + rnn.after)
-        for rnn in _with_config(architecture.layers, arrays_of)
-    ]
-    for place in architecture.opaque:
-        for child in locate(place)._flatten_layers(include_self=False, recursive=False):
+    found = []
+    for rnn, spec in zip(
+        _with_config(architecture.layers, arrays_of), architecture.layers, strict=True
+    ):
+        if any(settings.get("carries_state") for settings, _ in spec.directions):
+            rnn = rnn.assuming("the state that it carries from its last call is not needed")
+        found.append(replace(rnn, name=scope + rnn.name, after=rnn.after and scope + rnn.after))
+    for place, layer in architecture.opaque.items():
+        unseen = f"{layer['class_name']}.call runs the RNN once, on nothing but its input"
+        for child in children(layer["live"]):
             names = (*place.names, child.name) if hasattr(child, "layers") else place.names
             inside = find_in_layer(child, hints, scope + "".join(f"{name}/" for name in names))
-            found += [replace(rnn, ordered=False) for rnn in inside]
+            found += [
+                replace(rnn, ordered=False, in_graph=False).assuming(unseen) for rnn in inside
+            ]
     return found
+
+
+def _find_keras1(names: Iterable[str]) -> list[Found]:
+    """Keras 1 has a `W`, `U` and `b` for each gate, named after their layer."""
+    names = list(names)
+    keys = filter(None, map(_KERAS_1_MATRIX.fullmatch, names))
+    layers = [key[1] for key in keys if key[1] + "_W" + key[0][len(key[1]) + 2 :] in names]
+    return [Found(name, refusal(KERAS_1)) for name in dict.fromkeys(layers)]
 
 
 def _find_in_keras3(file: Hdf5, model: Config | None, hints: Hints) -> list[Found]:
@@ -130,7 +149,9 @@ def _find_in_keras3(file: Hdf5, model: Config | None, hints: Hints) -> list[Foun
         # One layer might lead away from this width, and another back to it.
         return all(any(kernel[end] == width for kernel in kernels) for end in (0, 1))
 
-    unknown = _without_config(cells, hints, in_order=False, may_intervene=may_intervene)
+    unknown = _without_config(
+        cells, file.arrays, hints, in_order=False, may_intervene=may_intervene
+    )
     for index, rnn in enumerate(unknown):
         for path in (path for path in cells if _is_within(path, rnn.name)):
             name = file.text(f"{path}/vars", "name") or ""
@@ -148,16 +169,18 @@ def _find_in_keras2(file: Hdf5, root: str, hints: Hints) -> list[Found]:
         group = f"{root}/{name}".lstrip("/")
         own = file.names(group, "weight_names")
         layers[name] = [replace(file.arrays[f"{group}/{weight}"], name=weight) for weight in own]
+    names = [array.name for weights in layers.values() for array in weights]
+    if found := _find_keras1(names):
+        return found
     cells = {name: _named_cells(weights) for name, weights in layers.items()}
 
-    found = []
     if text := file.text("", "model_config"):
         specs = Architecture.of(json.loads(text)).layers
         located: dict[Place, _CellArrays] = {}
         for name in layers:
-            inside = [cell for spec in specs for cell in spec.cells if cell.place.names[0] == name]
+            inside = {c.place: c for spec in specs for c in spec.cells if c.place.names[0] == name}
             if inside:
-                located |= _match_cells(inside, cells.pop(name))
+                located |= _match_cells(list(inside.values()), cells.pop(name))
         found = _with_config(specs, lambda cell: located.get(cell.place, []))
 
     bare = {}
@@ -185,7 +208,9 @@ def _find_in_keras2(file: Hdf5, root: str, hints: Hints) -> list[Found]:
         return not in_order or max(positions) - min(positions) >= len(positions)
 
     version = file.text(root, "keras_version") or ""
-    return found + _without_config(bare, hints, in_order, may_intervene, version)
+    if version.startswith("1.") and not found:
+        raise IncompatibleWeightsError(KERAS_1)
+    return found + _without_config(bare, names, hints, in_order, may_intervene, version)
 
 
 def _named_cells(weights: Iterable[Stored]) -> dict[str, _CellArrays]:
@@ -239,10 +264,15 @@ def _could_be_scope_of(place: Place, scope: str) -> bool:
 def _with_config(
     layers: list[LayerSpec], arrays_of: Callable[[CellSpec], _CellArrays]
 ) -> list[Found]:
-    return [
-        Found(layer.name, partial(_read_layer, layer, arrays_of), layer.after, ordered=True)
-        for layer in layers
-    ]
+    counts, seen = Counter(layer.name for layer in layers), Counter[str]()
+    found: list[Found] = []
+    for layer in layers:
+        seen[layer.name] += 1
+        name = layer.name + (f"/call_{seen[layer.name]}" if counts[layer.name] > 1 else "")
+        after = None if layer.after is None else found[layer.after].name
+        read = partial(_read_layer, layer, arrays_of)
+        found.append(Found(name, read, after, ordered=True, in_graph=True))
+    return found
 
 
 def _read_layer(layer: LayerSpec, arrays_of: Callable[[CellSpec], _CellArrays]) -> Stack:
@@ -260,6 +290,15 @@ def _read_layer(layer: LayerSpec, arrays_of: Callable[[CellSpec], _CellArrays]) 
     cells = []
     for spec in layer.cells:
         config, arrays = spec.layer["config"], arrays_of(spec)
+        if not arrays:
+            raise IncompatibleWeightsError(
+                "the file has no weights of its own for it, as when one layer or cell is used in "
+                "two places. Pass the live model"
+            )
+        if layer.arguments.training and (config.get("dropout") or config.get("recurrent_dropout")):
+            raise IncompatibleWeightsError(
+                f"it is called with training=True, so its dropout is always on. {_LAYER_ALONE}"
+            )
         expected = 3 if config.get("use_bias", True) else 2
         if len(arrays) != expected or arrays[1].shape[:1] != (config["units"],):
             raise IncompatibleWeightsError(
@@ -270,18 +309,51 @@ def _read_layer(layer: LayerSpec, arrays_of: Callable[[CellSpec], _CellArrays]) 
     config = layer.directions[0][0]
     return Stack(
         mode,
-        [cells],
+        [_with_constants(layer, mode, cells)],
         go_backwards=backwards[0],
         records_direction="go_backwards" in config,
         return_sequences=bool(config.get("return_sequences")),
         stateful=bool(config.get("stateful")),
         merge_mode=layer.merge_mode,
-        assumed=(_COMPUTED_STATE,) * layer.has_computed_state + (_MASK,) * layer.is_masked,
+        assumed=(_COMPUTED_STATE,) * layer.arguments.has_computed_state
+        + (_MASK,) * layer.is_masked,
     )
+
+
+def _with_constants(layer: LayerSpec, mode: str, cells: list[Cell]) -> list[Cell]:
+    """`cells`, starting from the call's constant state. Any other constant is refused."""
+    constants = dict(layer.arguments.constants)
+    state = constants.pop("initial_state", None)
+    if np.all(constants.get("mask", False)):
+        del constants["mask"]
+    if constants:
+        raise IncompatibleWeightsError(
+            f"it is called with a constant {' and '.join(constants)}, which an op does not store. "
+            f"{_LAYER_ALONE}"
+        )
+    if state is None:
+        return cells
+    fields, units = ("h0", "c0") if mode == "lstm" else ("h0",), cells[0].R.shape[1]
+    if tensors_in(state) or layer.directions[0][0].get("stateful"):
+        raise IncompatibleWeightsError(
+            "it is called with a constant initial_state, but is stateful or has a computed state "
+            f"too. {_LAYER_ALONE}"
+        )
+    rows = np.asarray(state, cells[0].R.dtype).reshape(len(cells), len(fields), -1, units)
+    if (rows != rows[:, :, :1]).any():
+        raise IncompatibleWeightsError(
+            "its constant initial_state is not one state shared by every row of the batch. "
+            f"{_LAYER_ALONE}"
+        )
+    if not rows.any():
+        return cells
+    states = [dict(zip(fields, own[:, 0], strict=True)) for own in rows]
+    return [replace(cell, **own) for cell, own in zip(cells, states, strict=True)]
 
 
 def _without_config(
     cells: dict[str, _CellArrays],
+    all_names: Iterable[str],
     hints: Hints,
     in_order: bool,
     may_intervene: Callable[[str, str, int], bool],
@@ -296,9 +368,33 @@ def _without_config(
         arrays_by_direction = [directions[backward] for backward in sorted(directions)]
         width = next(iter(arrays_by_direction[0][0].shape), 0)
         after = found[-1].name if found and not may_intervene(found[-1].name, name, width) else None
-        read = partial(_read_bare, name, arrays_by_direction, hints, version)
+        read: Callable[[], Stack] = partial(_read_bare, name, arrays_by_direction, hints, version)
+        if extra := [n for arrays in arrays_by_direction for n in _strays(arrays, all_names)]:
+            read = refusal(unaccounted(extra))
         found.append(Found(name, read, after, guessed=True, ordered=in_order))
     return found
+
+
+def _strays(cell: _CellArrays, all_names: Iterable[str]) -> list[str]:
+    """The variables of a cell, its sublayers and its layer that Keras's own cells do not have."""
+    own = [array.name for array in cell]
+    scope = _scope(own[0])
+    layer = _CELL_SCOPE.sub("", scope)
+    extra = [name for name in own[2:] if not re.search(r"(bias(_\d+)?|/\d+)(:\d+)?$", name)]
+    return (
+        extra
+        + [
+            name
+            for name in all_names
+            if (_scope(name).startswith(f"{scope}/") or _scope(name) == layer != scope)
+            # An optimizer keeps its slots below a variable's name, and dropout has a seed.
+            and not re.search(r"(kernel|bias)/|seed_generator|random_generator", name[len(layer) :])
+        ]
+    )
+
+
+def _scope(variable: str) -> str:
+    return variable.rpartition("/")[0].removesuffix("/vars")
 
 
 def _read_bare(name: str, directions: list[_CellArrays], hints: Hints, version: str) -> Stack:

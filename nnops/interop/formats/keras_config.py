@@ -10,10 +10,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nnops.errors import IncompatibleWeightsError
+from nnops.interop.formats.keras_graph import Config, calls_in, layer_name, tensors_in
 from nnops.interop.weights import PEEPHOLES, RESET_BEFORE
 
-Config = dict[str, Any]
-
+KERAS_1 = (
+    "it is from Keras 1, whose weights are not read. If its inner_activation is sigmoid and it is "
+    "no GRU, load and save it with Keras 2.2 first"
+)
+_MAX_CALLS = 100_000  # nested models multiply them
 _MODES = {
     **dict.fromkeys(("LSTM", "CuDNNLSTM", "LSTMCell"), "lstm"),
     **dict.fromkeys(("GRU", "CuDNNGRU", "GRUCell"), "gru"),
@@ -32,15 +36,14 @@ class Place:
 
     names: tuple[str, ...] = ()  # layer names, which Keras 2 files use
     keys: tuple[str, ...] = ()  # attributes and numbered class names, which Keras 3 files use
-    route: tuple[tuple[str, str | int | None], ...] = ()  # attribute and item, in a live model
     frozen: bool = False
 
     def attribute(self, name: str) -> "Place":
-        return replace(self, keys=(*self.keys, name), route=(*self.route, (name, None)))
+        return replace(self, keys=(*self.keys, name))
 
     def members(self, attribute: str, layers: list[Config]) -> Iterator[tuple[Config, "Place"]]:
         counts: Counter[str] = Counter()
-        for index, layer in enumerate(layers):
+        for layer in layers:
             key = _snake_case(layer["class_name"])
             counts[key] += 1
             key += f"_{counts[key] - 1}" if counts[key] > 1 else ""
@@ -48,9 +51,8 @@ class Place:
             yield (
                 layer,
                 Place(
-                    self.names if is_cell else (*self.names, _name(layer)),
+                    self.names if is_cell else (*self.names, layer_name(layer)),
                     (*self.keys, attribute, key),
-                    (*self.route, (attribute, index if is_cell else _name(layer))),
                     self.frozen or not layer["config"].get("trainable", True),
                 ),
             )
@@ -76,9 +78,7 @@ class CellSpec:
         if kind.startswith("CuDNN"):
             return mode
         if "output_dim" in config:
-            raise IncompatibleWeightsError(
-                "it is from Keras 1. Load and save it with Keras 2 first"
-            )
+            raise IncompatibleWeightsError(KERAS_1)
         activation = config.get("activation", "tanh")
         if mode == "rnn" and activation in ("tanh", "relu"):
             return f"rnn_{activation}"
@@ -95,46 +95,71 @@ _Direction = tuple[Config, list[CellSpec]]  # its settings and its cells, severa
 
 
 @dataclass(frozen=True)
+class Arguments:
+    """What a call is given besides its input."""
+
+    training: bool = False
+    has_computed_state: bool = False  # another layer gives its `initial_state`
+    constants: Config = field(default_factory=dict)  # by name, as the config has them
+
+
+@dataclass(frozen=True)
 class LayerSpec:
-    """A recurrent layer of one or two directions."""
+    """One call of a recurrent layer of one or two directions."""
 
     name: str
     directions: list[_Direction]
     merge_mode: str | None
-    after: str | None
-    has_computed_state: bool = False  # another layer gives its `initial_state`
-    is_masked: bool = False  # a mask was made before it, and so may reach it
+    after: int | None  # the call whose output sequence is, unchanged, this one's input
+    arguments: Arguments
+    is_masked: bool  # a mask was made before it, and so may reach it
 
     @property
     def cells(self) -> list[CellSpec]:
         return [cell for _, cells in self.directions for cell in cells]
 
 
+@dataclass(frozen=True)
+class _Flow:
+    """What is known of a tensor. Calls of RNNs go by their index in `Architecture.layers`."""
+
+    output_of: int | None = None  # the call whose output sequence it is, unchanged
+    upstream: frozenset[int] = frozenset()  # the calls that it depends on
+    is_input: bool = False  # of the whole model
+
+
 @dataclass
 class Architecture:
     layers: list[LayerSpec] = field(default_factory=list)
-    opaque: list[Place] = field(default_factory=list)  # custom layers, which may hide RNNs
+    opaque: dict[Place, Config] = field(default_factory=dict)  # custom layers, which may hide RNNs
     _has_mask: bool = False  # among the layers visited so far
+    _calls: int = 0
 
     @classmethod
     def of(cls, model: Config) -> "Architecture":
         architecture = cls()
-        architecture._visit(model, Place(), None)
+        architecture._visit(model, Place(), [], Arguments())
         return architecture
 
-    def _visit(self, layer: Config, place: Place, feed: str | None) -> str | None:
-        """Record the RNNs in `layer`. `feed` and the result name the RNN whose output passes."""
+    def _visit(
+        self, layer: Config, place: Place, inputs: list[_Flow], arguments: Arguments
+    ) -> list[_Flow]:
+        """Record the RNNs that one call of `layer` runs, and give its leading outputs."""
+        self._calls += 1
+        if self._calls > _MAX_CALLS:
+            raise IncompatibleWeightsError(f"it makes over {_MAX_CALLS:,} calls of layers")
         kind, config = _built_in_class(layer), layer["config"]
         if isinstance(config, list):  # a Sequential before Keras 2.2.3
             config = {"layers": config}
         if kind in ("Functional", "Model") and "layers" in config:
-            return self._visit_graph(config, place, feed)
+            return self._visit_graph(config, place, inputs, arguments)
         if kind == "Sequential":
             for child, child_place in place.members("layers", config["layers"]):
-                feed = self._visit(child, child_place, feed)
-            return feed
+                inputs = self._visit(child, child_place, inputs, arguments)
+            return inputs
         if kind == "TimeDistributed":
-            return self._visit(config["layer"], place.attribute("layer"), feed)
+            return self._visit(config["layer"], place.attribute("layer"), inputs, arguments)
+        flow = _Flow(inputs[0].output_of if inputs else None, _upstream(inputs))
         if kind == "Bidirectional":
             forward = config["layer"]
             mirrored = {
@@ -154,50 +179,96 @@ class Architecture:
             directions = [({"return_sequences": True}, [CellSpec(layer, place)])]
         else:
             if kind is None or kind == "Model":
-                self.opaque.append(place)
-            self._has_mask |= kind == "Masking" or bool(config.get("mask_zero"))
+                self.opaque[place] = layer
+            self._has_mask |= kind == "Masking" or any(map(config.get, ("mask_zero", "mask")))
             is_linear = kind == "Activation" and config.get("activation") == "linear"
-            return feed if kind in _TRANSPARENT or is_linear else None
-        name = "/".join(place.names) or _name(layer)
+            is_noisy = arguments.training and any(map(config.get, ("rate", "stddev")))
+            passes = is_linear or (kind in _TRANSPARENT and not is_noisy)
+            return inputs[:1] if passes else [_Flow(None, flow.upstream)]
+        if not all(state.is_input for state in inputs[1:]):
+            arguments, flow = (
+                replace(arguments, has_computed_state=True),
+                _Flow(None, flow.upstream),
+            )
+        name = "/".join(place.names) or layer_name(layer)
         settings, cells = directions[0]
         if len(directions) == 2 or len(cells) == 1:
-            return self._add(name, directions, config.get("merge_mode", "concat"), feed)
+            merge_mode = config.get("merge_mode", "concat")
+            return [self._add(name, directions, merge_mode, flow, arguments)]
         for depth, cell in enumerate(cells):  # stacked cells are layers like any others
             own = settings | ({"go_backwards": False} if depth else {})
             own |= {"return_sequences": True} if depth < len(cells) - 1 else {}
-            feed = self._add(f"{name}/cell_{depth}", [(own, [cell])], "concat", feed)
-        return feed
+            share = arguments
+            if states := arguments.constants.get("initial_state"):
+                constants = arguments.constants | {"initial_state": states[depth]}
+                share = replace(arguments, constants=constants)
+            flow = self._add(f"{name}/cell_{depth}", [(own, [cell])], "concat", flow, share)
+        return [flow]
 
     def _add(
-        self, name: str, directions: list[_Direction], merge_mode: str | None, feed: str | None
-    ) -> str:
-        # A time-major layer would read a batch-major one's rows as its steps.
-        settings = [spec.directions[0][0] for spec in self.layers if spec.name == feed]
-        if len({bool(each.get("time_major")) for each in (*settings, directions[0][0])}) > 1:
-            feed = None
-        self.layers.append(LayerSpec(name, directions, merge_mode, feed, is_masked=self._has_mask))
-        return name
+        self,
+        name: str,
+        directions: list[_Direction],
+        merge_mode: str | None,
+        flow: _Flow,
+        arguments: Arguments,
+    ) -> _Flow:
+        after = flow.output_of
+        if after is not None:
+            # A time-major layer would read a batch-major one's rows as its steps.
+            pair = self.layers[after].directions[0][0], directions[0][0]
+            after = after if len({bool(each.get("time_major")) for each in pair}) == 1 else None
+        spec = LayerSpec(name, directions, merge_mode, after, arguments, self._has_mask)
+        # Like calls side by side, as in a Siamese model, are one RNN given several inputs.
+        twins = [
+            index
+            for index, other in enumerate(self.layers)
+            if index not in flow.upstream and replace(other, is_masked=spec.is_masked) == spec
+        ]
+        index = twins[0] if twins else len(self.layers)
+        self.layers[index : index + 1] = [spec]
+        return _Flow(index, flow.upstream | {index})
 
-    def _visit_graph(self, config: Config, place: Place, feed: str | None) -> str | None:
-        inputs = [name for name, _ in _tensors(config["input_layers"])]
-        feeds: dict[tuple[str, int], str | None] = (
-            {(inputs[0], 0): feed} if len(inputs) == 1 else {}
-        )
-        for layer, child_place in place.members("layers", config["layers"]):
-            calls = layer.get("inbound_nodes", [])
-            if not calls:
-                continue
-            self._has_mask |= _passes_mask(calls)
-            first, *others = _tensors(calls) or [("", 0)]
-            is_computed = any(name not in inputs for name, _ in others)
-            is_direct, start = len(calls) == 1 and not is_computed, len(self.layers)
-            output = self._visit(layer, child_place, feeds.get(first) if is_direct else None)
-            if is_computed and len(calls) == 1 and "layers" not in layer["config"]:
-                self.layers[start:] = [
-                    replace(spec, has_computed_state=True) for spec in self.layers[start:]
-                ]
-            feeds[_name(layer), 0] = output if len(calls) == 1 else None
-        return feeds.get(_tensors(config["output_layers"])[0])
+    def _visit_graph(
+        self, config: Config, place: Place, inputs: list[_Flow], arguments: Arguments
+    ) -> list[_Flow]:
+        entries, calls, exits = calls_in(config)
+        places = {layer_name(layer): at for layer, at in place.members("layers", config["layers"])}
+        if len(inputs) != len(entries):  # the outermost model has none
+            inputs = [_Flow(None, _upstream(inputs), not inputs)] * len(entries)
+        results = {(ref.layer, 0): [flow] for ref, flow in zip(entries, inputs, strict=True)}
+
+        def flows(value: object) -> list[_Flow]:
+            known = [(results[ref.layer, ref.call], ref.output) for ref in tensors_in(value)]
+            return [
+                all_[at] if at < len(all_) else _Flow(None, _upstream(all_)) for all_, at in known
+            ]
+
+        for call in calls:
+            given = {key: value for key, value in call.kwargs.items() if value is not None}
+            training = arguments.training or bool(given.pop("training", False))
+            if tensors_in(given.get("mask")):
+                self._has_mask = bool(given.pop("mask"))
+            # Only a mask passes from the call of a model to those inside it.
+            constants = {key: value for key, value in arguments.constants.items() if key == "mask"}
+            constants |= {key: value for key, value in given.items() if not _is_symbolic(value)}
+            name = layer_name(call.layer)
+            results[name, call.index] = self._visit(
+                call.layer,
+                places[name],
+                flows([call.args, given]),
+                Arguments(training, False, constants),
+            )
+        return flows(exits)
+
+
+def _upstream(flows: list[_Flow]) -> frozenset[int]:
+    return frozenset().union(*(flow.upstream for flow in flows))
+
+
+def _is_symbolic(value: object) -> bool:
+    """Whether `value` is made of the model's tensors alone."""
+    return all(map(_is_symbolic, value)) if isinstance(value, list) else bool(tensors_in(value))
 
 
 def check_gate_activation(activation: Any) -> None:
@@ -216,33 +287,9 @@ def _direction(layer: Config, place: Place) -> _Direction:
     return layer["config"], [CellSpec(cell, place)]
 
 
-def _tensors(value: Any) -> list[tuple[str, int]]:
-    """The layer name and output index of each tensor that is mentioned in `value`."""
-    if isinstance(value, dict):
-        # Keras 3 records the mask that it passes along by itself as an argument of each call.
-        kwargs = value.get("kwargs")
-        value = {**value, "kwargs": {**kwargs, "mask": None}} if isinstance(kwargs, dict) else value
-        return [tensor for item in value.values() for tensor in _tensors(item)]
-    if not isinstance(value, list | tuple):
-        return []
-    if len(value) >= 3 and isinstance(value[0], str) and isinstance(value[2], int):
-        return [(value[0], value[2]), *_tensors(value[3:])]
-    return [tensor for item in value for tensor in _tensors(item)]
-
-
-def _passes_mask(value: Any) -> bool:
-    if isinstance(value, dict):
-        return bool(_tensors(value.get("mask"))) or _passes_mask(list(value.values()))
-    return isinstance(value, list | tuple) and any(map(_passes_mask, value))
-
-
 def _built_in_class(layer: Config) -> str | None:
     package = (layer.get("module", "keras") or "").partition(".")[0]
     return layer["class_name"] if package in ("keras", "tf_keras", "tensorflow") else None
-
-
-def _name(layer: Config) -> str:
-    return str(layer.get("name") or layer["config"].get("name", ""))
 
 
 def _snake_case(name: str) -> str:

@@ -8,7 +8,8 @@ from typing import IO
 
 import numpy as np
 
-from nnops.interop.formats.keras_config import Architecture, Config
+from nnops.interop.formats.keras_config import Architecture
+from nnops.interop.formats.keras_graph import Config
 from nnops.interop.hdf5 import import_h5py
 from nnops.interop.layouts import layout
 from nnops.interop.weights import Stack

@@ -1,7 +1,7 @@
 """ONNX's `LSTM`, `GRU` and `RNN` nodes."""
 
 import math
-from collections.abc import Iterable, Iterator
+import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -24,6 +24,10 @@ NODES = {
     "rnn_relu": ("RNN", ["Relu"]),
 }
 _INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
+_ATTRIBUTES = {
+    *("hidden_size", "direction", "layout", "clip", "input_forget", "linear_before_reset"),
+    *("activations", "activation_alpha", "activation_beta", "output_sequence"),
+}
 
 
 def load(path: Path) -> Any:
@@ -32,20 +36,32 @@ def load(path: Path) -> Any:
 
 
 def find(model: Any, folder: Path | None, hints: Hints) -> list[Found]:
-    graph = Graph(model, folder)
-    nodes = [node for node in graph.model.graph.node if _is_rnn(node)]
-    names = [_name(node) for node in nodes]
+    main = Graph(model, folder)
+    everything = list(main.walk())
+    nodes = [(graph, node) for graph, node in everything if _is_rnn(node)]
+    names = [_name(node) for _, node in nodes]
     names = [name if names.count(name) == 1 else f"{name}_{i}" for i, name in enumerate(names)]
-    by_output = {node.output[0]: index for index, node in enumerate(nodes) if node.output}
+    # Exporters write a layer that they do not recognize as a loop of matrix products.
+    loops = [_loop(graph) for graph, node in everything if node.op_type in ("MatMul", "Gemm")]
+    loop = next(filter(None, loops), None)
     found = []
-    for name, node in zip(names, nodes, strict=True):
-        origins = graph.origins(node.input[0])
-        lower = by_output.get(origins.pop()) if len(origins) == 1 else None
-        after = names[lower] if lower is not None and _feeds(graph, nodes[lower], node) else None
-        found.append(Found(name, partial(_read, graph, node, hints), after, ordered=True))
-    cause = "it lies inside a Loop, Scan or If node, whose effect on it cannot be converted"
-    nested = filter(_is_rnn, _nested(graph.model.graph.node))
-    return found + [Found(_name(node), refusal(cause)) for node in nested]
+    for name, (graph, node) in zip(names, nodes, strict=True):
+        origins, after = graph.origins(node.input[0]), None
+        for below, (home, lower) in zip(names, nodes, strict=True):
+            if home is graph and origins == set(lower.output[:1]) and _feeds(graph, lower, node):
+                after = below
+        read = partial(_read, graph, node, hints, bool(loop))
+        found.append(Found(name, read, after, ordered=True, in_graph=True))
+    for _, node in everything:
+        if re.search("LSTM|GRU|RNN", node.op_type) and not _is_rnn(node):
+            cause = f"{node.domain}.{node.op_type} is not ONNX's own LSTM, GRU or RNN"
+            found.append(Found(_name(node), refusal(f"{cause}. Import from the original model")))
+    if loop and not found:
+        raise IncompatibleWeightsError(
+            f"it has a {loop} of matrix products, which may be an RNN written step by step, but "
+            "only LSTM, GRU and RNN nodes are read. Import from the original model"
+        )
+    return found
 
 
 def is_time_major(model: Any) -> bool:
@@ -77,16 +93,9 @@ def _inputs(node: Any) -> dict[str, str]:
     return {role: name for role, name in zip(_INPUTS, node.input, strict=False) if name}
 
 
-def _nested(nodes: Iterable[Any]) -> Iterator[Any]:
-    for body in (item.g for node in nodes for item in node.attribute if item.HasField("g")):
-        yield from body.node
-        yield from _nested(body.node)
-
-
-def _has_spelled_out_rnn(graph: Graph) -> bool:
-    """Exporters write a layer that they do not recognize as a loop of matrix products."""
-    loops = (node for node in graph.model.graph.node if node.op_type in ("Loop", "Scan"))
-    return any(node.op_type in ("MatMul", "Gemm") for node in _nested(loops))
+def _loop(graph: Graph) -> str | None:
+    """The type of the node that runs `graph` again and again, if one does."""
+    return next((op_type for op_type in graph.within if op_type != "If"), None)
 
 
 def _feeds(graph: Graph, lower: Any, upper: Any) -> bool:
@@ -122,8 +131,10 @@ def _feeds(graph: Graph, lower: Any, upper: Any) -> bool:
     return arrives(3, 2) or arrives(*(symbols[a] if isinstance(a, str) else a for a in axes))
 
 
-def _read(graph: Graph, node: Any, hints: Hints) -> Stack:
+def _read(graph: Graph, node: Any, hints: Hints, has_loop: bool) -> Stack:
     attributes, inputs = graph.attributes(node), _inputs(node)
+    if unknown := sorted(set(attributes) - _ATTRIBUTES):
+        raise IncompatibleWeightsError(f"it has the attribute {unknown[0]!r}, unknown to ONNX")
     direction = attributes.get("direction", b"forward").decode()
     directions = 2 if direction == "bidirectional" else 1
     mode = _mode(node.op_type, attributes, directions)
@@ -140,8 +151,10 @@ def _read(graph: Graph, node: Any, hints: Hints) -> Stack:
         try:
             array = as_floats(inputs[role], graph.value(inputs[role]))
         except NotConstant as error:
+            source = graph.producer(error.args[0])
+            origin = f"a {source.op_type} node" if source else f"the input {error}"
             raise IncompatibleWeightsError(
-                f"its input {role} is not stored in the file: it depends on {error}"
+                f"its input {role} is not stored in the file as it is used: it comes from {origin}"
             ) from None
         if array.shape[:1] != (directions,):
             raise IncompatibleWeightsError(f"{role} is {array.shape}, but it runs {direction}")
@@ -157,7 +170,14 @@ def _read(graph: Graph, node: Any, hints: Hints) -> Stack:
             f"its hidden_size is {attributes['hidden_size']}, but its weights have {units} units"
         )
     assumed = []
-    if _has_spelled_out_rnn(graph):
+    if loop := _loop(graph):
+        if hints.prefix is None:
+            raise IncompatibleWeightsError(
+                f"it lies inside a {loop}, which runs it many times. For the RNN of a single "
+                "pass, name it with prefix="
+            )
+        assumed.append(f"your model will repeat this RNN as the {loop} around it does")
+    elif has_loop:
         assumed.append("the graph's Loop or Scan, which is left out, is not a layer of this RNN")
     for role, field in (("initial_h", "h0"), ("initial_c", "c0")):
         origins = graph.origins(inputs[role]) if role in inputs else set()

@@ -1,7 +1,10 @@
 """Questions about an ONNX graph, answered by running only its data-moving nodes."""
 
+import copy
 import math
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -25,16 +28,55 @@ class NotConstant(Exception):
 
 
 class Graph:
+    """A model's main graph, or the body of one of its nodes, which also sees the values around."""
+
     def __init__(self, model: Any, folder: Path | None) -> None:
         self.onnx = import_optional("onnx", "Reading an ONNX model", "onnx")
+        self._opsets = {entry.domain: entry.version for entry in model.opset_import}
         if model.functions:
+            # A function may name another opset only if its operators mean the same in both, but
+            # the inliner passes over one that does.
+            model = copy.deepcopy(model)
+            for entry in (entry for each in model.functions for entry in each.opset_import):
+                entry.version = self._opsets.setdefault(entry.domain, entry.version)
             model = import_optional("onnx.inliner", "ONNX", "onnx").inline_local_functions(model)
         self.model, self._folder = model, folder
         self._allowance = Allowance(0)
-        self._initializers = {tensor.name: tensor for tensor in model.graph.initializer}
+        self._route: tuple[tuple[int, int], ...] = ()  # node and attribute, from the main graph
+        self.within: tuple[str, ...] = ()  # the types of those nodes
+        self._initializers: ChainMap[str, Any] = ChainMap()
+        self._producers: ChainMap[str, Any] = ChainMap()
+        self._enter(model.graph)
         self._inputs = {value.name for value in model.graph.input} - set(self._initializers)
-        self._producers = {name: node for node in model.graph.node for name in node.output if name}
-        self._opsets = {entry.domain: entry.version for entry in model.opset_import}
+
+    def _enter(self, proto: Any) -> None:
+        self.nodes = proto.node
+        self._initializers = self._initializers.new_child({t.name: t for t in proto.initializer})
+        self._producers = self._producers.new_child(
+            {name: node for node in proto.node for name in node.output if name}
+        )
+
+    def walk(self) -> Iterator[tuple["Graph", Any]]:
+        """Each node that may run, here or in a body, with the graph that holds it."""
+        for index, node in enumerate(self.nodes):
+            yield self, node
+            for at, item in enumerate(node.attribute):
+                if item.HasField("g") and item.name != self._dead_branch(node):
+                    body = copy.copy(self)
+                    vars(body).pop("_shapes", None)
+                    body._route = (*self._route, (index, at))
+                    body.within = (*self.within, node.op_type)
+                    body._enter(item.g)
+                    yield from body.walk()
+
+    def _dead_branch(self, node: Any) -> str | None:
+        if node.op_type == "If":
+            with suppress(NotConstant):
+                return "else_branch" if self.value(node.input[0]).all() else "then_branch"
+        return None
+
+    def producer(self, name: str) -> Any:
+        return self._producers.get(name)
 
     def attributes(self, node: Any) -> dict[str, Any]:
         return {item.name: self.onnx.helper.get_attribute_value(item) for item in node.attribute}
@@ -138,9 +180,12 @@ class Graph:
 
     @cached_property
     def _shapes(self) -> dict[str, list[int | str]]:
-        graph = self.onnx.shape_inference.infer_shapes(self.model, data_prop=True).graph
+        graphs = [self.onnx.shape_inference.infer_shapes(self.model, data_prop=True).graph]
+        for index, at in self._route:
+            graphs.append(graphs[-1].node[index].attribute[at].g)
         return {
             value.name: [d.dim_value or d.dim_param for d in value.type.tensor_type.shape.dim]
+            for graph in graphs
             for value in (*graph.input, *graph.value_info, *graph.output)
             if value.type.tensor_type.HasField("shape")
         }

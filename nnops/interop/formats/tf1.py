@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
 
@@ -15,7 +15,15 @@ from nnops.interop.arrays import Arrays, Stored, natural_order, oversized
 from nnops.interop.formats import cudnn
 from nnops.interop.hints import Hints
 from nnops.interop.layouts import layout
-from nnops.interop.weights import PEEPHOLES, PROJECTION, RESET_BEFORE, Cell, Found, Stack
+from nnops.interop.weights import (
+    PEEPHOLES,
+    PROJECTION,
+    RESET_BEFORE,
+    Cell,
+    Found,
+    Stack,
+    unaccounted,
+)
 
 _SPELLINGS = {
     **dict.fromkeys(("kernel", "weights", "Linear/Matrix", "W_0"), "kernel"),
@@ -55,11 +63,38 @@ class _Layer:
     is_alone: bool = False  # the checkpoint has no other layer in its stack
 
 
+def latest_checkpoint(folder: Path) -> Path:
+    """The prefix that the folder's `checkpoint` file names."""
+    tf = import_optional("tensorflow", "Reading a TensorFlow checkpoint")
+    remedy = "Pass the prefix of the checkpoint that you want, or its .index file"
+    try:
+        recorded = Path(tf.train.get_checkpoint_state(str(folder.resolve())).model_checkpoint_path)
+    except (AttributeError, ValueError) as error:  # the state is `None` if it cannot be parsed
+        raise IncompatibleWeightsError(
+            f"its file 'checkpoint' is not TensorFlow's record of the latest one. {remedy}"
+        ) from error
+    # The folder may have been copied since, even from Windows. Its own files come first.
+    inside = [recorded] if recorded.is_relative_to(folder.resolve()) else []
+    for prefix in (*inside, folder / recorded.name, folder / PureWindowsPath(recorded).name):
+        if Path(f"{prefix}.index").is_file() or prefix.is_file():
+            return prefix
+    raise IncompatibleWeightsError(
+        f"its file 'checkpoint' names {str(recorded)!r}, which is not in the folder. {remedy}"
+    )
+
+
 def open_checkpoint(prefix: Path) -> Arrays:
     tf = import_optional("tensorflow", "Reading a TensorFlow checkpoint")
     files = prefix.parent.glob(f"{glob.escape(prefix.name)}.data-*-of-*")
     available = sum(file.stat().st_size for file in ([prefix] if prefix.is_file() else files))
-    reader = tf.train.load_checkpoint(str(prefix.resolve()))
+    try:
+        reader = tf.train.load_checkpoint(str(prefix.resolve()))
+    except tf.errors.NotFoundError as error:
+        if not re.search(r"[\[\\]", prefix.resolve().as_posix()):
+            raise
+        raise IncompatibleWeightsError(
+            f"TensorFlow takes the [ or \\ in {prefix.resolve()} for a pattern. Rename or move it"
+        ) from error
     shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
 
     def fetch(name: str) -> np.ndarray:
@@ -225,7 +260,11 @@ def _assumed_unshared(arrays: Arrays, layer: _Layer, stack: Stack, hints: Hints)
 
 def _read_cell(scope: str, variables: Arrays, hints: Hints) -> tuple[str, Cell]:
     variables = {_SPELLINGS.get(name, name): array for name, array in variables.items()}
-    if set(variables) >= set(_GRU_VARIABLES):
+    # Whatever lies below a variable's own name is some optimizer's slot for it.
+    names = {n for n in variables if n.rpartition("/")[0] not in (*_SPELLINGS, *_GRU_VARIABLES)}
+    if names >= set(_GRU_VARIABLES):
+        if extra := sorted(names.difference(_GRU_VARIABLES)):
+            raise IncompatibleWeightsError(unaccounted([variables[name].name for name in extra]))
         return "gru", _decode_gru(*(variables[name].read() for name in _GRU_VARIABLES))
     for name in variables:
         if re.match(r"candidate/(kernel|weights|linear)|w_ru", name, re.IGNORECASE):
@@ -234,8 +273,6 @@ def _read_cell(scope: str, variables: Arrays, hints: Hints) -> tuple[str, Cell]:
             raise IncompatibleWeightsError(PEEPHOLES)
         if name.startswith(("projection/", "W_P")):
             raise IncompatibleWeightsError(PROJECTION)
-    # Whatever lies below a variable's own name is some optimizer's slot for it.
-    names = {name for name in variables if name.rpartition("/")[0] not in _SPELLINGS}
     if names != {"kernel", "bias"} or len(variables["kernel"].shape) != 2:
         raise IncompatibleWeightsError(
             f"{scope} is not a cell that cuDNN has: expected a kernel matrix and a bias, "

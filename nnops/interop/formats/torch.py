@@ -2,6 +2,8 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,45 +14,40 @@ from nnops.errors import IncompatibleWeightsError
 from nnops.interop.arrays import Arrays, from_mapping
 from nnops.interop.hints import Hints
 from nnops.interop.layouts import layout
-from nnops.interop.weights import PROJECTION, Cell, Found, Stack, refusal
+from nnops.interop.weights import PROJECTION, Cell, Found, Stack, unaccounted
 
-_PARAMETER = re.compile(r"(weight|bias)_(ih|hh|hr)(_l(?P<layer>\d{1,6}))?(?P<reverse>_reverse)?")
+# A parameter's own name, or that of a tensor from which it is computed.
+_TENSOR = re.compile(
+    r"(?:(?P<module>.*?)\.)??(?P<tensor>(parametrizations\.)?"
+    r"(weight|bias)_(ih|hh|hr)(_l(?P<layer>\d{1,6}))?(?P<reverse>_reverse)?"
+    r"(_(raw|orig|mask|g|v|u))*(\.original\d*)?)"
+)
+_CLASS = re.compile(r"(LSTM|GRU|RNN)(Cell)?")
 
 
 def find(arrays: Arrays, hints: Hints) -> list[Found]:
-    modules: dict[str, Arrays] = defaultdict(dict)
-    for name, array in arrays.items():
-        module, _, parameter = name.rpartition(".")
-        if _PARAMETER.fullmatch(parameter):
-            modules[module][parameter] = array
-    # Under weight dropout (AWD-LSTM) the usual name holds a masked copy of the `_raw` weight.
-    for name, array in arrays.items():
-        module, _, parameter = name.removesuffix("_raw").rpartition(".")
-        if name.endswith("_raw") and _PARAMETER.fullmatch(parameter):
-            modules[module if module in modules else f"{module}.module".lstrip(".")][parameter] = (
-                array
-            )
-    found = []
-    for module, parameters in modules.items():
-        own = {array.name for array in parameters.values()}
-        inside = f"{module}." if module else ""
-        others = [name for name in arrays if name.startswith(inside) and name not in own]
-        if "weight_hh" in parameters and others:
-            read = refusal(f"it is a custom cell: torch.nn's own have no {others[0]!r}")
-        else:
-            read = partial(_read, parameters, hints)
-        found.append(Found(module, read))
-    return found
+    return [Found(name, partial(_read, _tensors_of(name, arrays), hints)) for name in _rnns(arrays)]
 
 
 def find_in_module(root: Any, hints: Hints) -> list[Found]:
     import torch
 
-    return [
-        Found(name, partial(_read_module, module, hints))
-        for name, module in root.named_modules()
+    modules = dict(root.named_modules())
+    listings = root.named_parameters, root.named_buffers
+    state = from_mapping({k: v for each in listings for k, v in each(remove_duplicate=False)})
+    # A scripted module keeps only the name of its class.
+    kinds = {name: getattr(m, "original_name", type(m).__name__) for name, m in modules.items()}
+    found = [
+        Found(name, partial(_read_module, module, name, state, hints))
+        for name, module in modules.items()
         if isinstance(module, torch.nn.RNNBase | torch.nn.RNNCellBase)
+        or (isinstance(module, torch.jit.ScriptModule) and _CLASS.fullmatch(kinds[name]))
     ]
+    if not found and (others := sorted(set(filter(_CLASS.search, kinds.values())))):
+        raise IncompatibleWeightsError(
+            f"its {' and '.join(others)} is a custom or quantized module, not torch.nn's own"
+        )
+    return found
 
 
 def encode(stack: Stack) -> dict[str, np.ndarray]:
@@ -64,32 +61,132 @@ def encode(stack: Stack) -> dict[str, np.ndarray]:
     return arrays
 
 
-def _read_module(module: Any, hints: Hints) -> Stack:
-    # Attributes, not the state dict: they hold the effective value under `weight_norm` or pruning.
-    parameters = {name: getattr(module, name) for name in dir(module) if _PARAMETER.fullmatch(name)}
+@contextmanager
+def evaluating(module: Any) -> Iterator[None]:
+    """Take `module` out of training mode for a while."""
+    modes = {part: part.training for part in module.modules()}
+    try:
+        module.eval()
+        yield
+    finally:
+        for part, mode in modes.items():
+            part.training = mode
+
+
+def _rnns(arrays: Arrays) -> list[str]:
+    """The paths of the modules that have an RNN's parameters."""
+    tensors = defaultdict(list)
+    for key in filter(None, map(_TENSOR.fullmatch, arrays)):
+        tensors[key["module"] or ""].append(key["tensor"])
+    return [
+        path
+        for path, names in tensors.items()
+        if f"{path}.module".lstrip(".") not in tensors or not all(n.endswith("_raw") for n in names)
+    ]
+
+
+def _tensors_of(path: str, arrays: Arrays) -> Arrays:
+    """All that the module at `path` holds, and the weights that its wrapper keeps for it."""
+    inside = f"{path}." if path else ""
+    tensors = {n.removeprefix(inside): a for n, a in arrays.items() if n.startswith(inside)}
+    if path.rpartition(".")[2] == "module":  # weight dropout, as in AWD-LSTM
+        for name, array in arrays.items():
+            if re.fullmatch(rf"{re.escape(path.removesuffix('module'))}\w+_raw", name):
+                tensors[name.rpartition(".")[2]] = array
+    if any(array.is_tensor for name, array in tensors.items() if _TENSOR.fullmatch(name)):
+        # A module's state is all tensors, so a NumPy value among them is a checkpoint's own note.
+        return {n: a for n, a in tensors.items() if a.is_tensor or _TENSOR.fullmatch(n)}
+    return tensors
+
+
+def _read_module(module: Any, path: str, state: Arrays, hints: Hints) -> Stack:
+    import torch
+
+    tensors = _tensors_of(path, state)
+    tensors = {n: array for n, array in tensors.items() if not n.startswith("parametrizations.")}
+    # A tied or generated weight may be a plain attribute. One that a hook sets may be stale.
+    attributes = [name for name in vars(module) if _TENSOR.fullmatch(name)]
+    names = [name for name in attributes if not any(_is_part(n, name) for n in tensors)]
+    with evaluating(module), torch.no_grad():  # in training, reading a spectral norm advances it
+        names += getattr(module, "parametrizations", ())
+        tensors |= from_mapping({name: getattr(module, name) for name in names})
     if hasattr(module, "nonlinearity"):
         hints = replace(hints, rnn_mode=f"rnn_{module.nonlinearity}")
-    stack = _read(from_mapping(parameters), hints)
-    if not type(module).forward.__module__.startswith("torch."):
+    stack = _read(tensors, hints, _spectral_axes(module))
+    if not isinstance(module, torch.jit.ScriptModule) and not all(
+        getattr(method, "__module__", "").startswith("torch.")
+        for method in (module.forward, module.__call__)
+    ):
         stack = stack.assuming(f"{type(module).__name__}.forward computes what its base class does")
     return replace(stack, dropout=float(getattr(module, "dropout", 0.0)))
 
 
-def _read(parameters: Arrays, hints: Hints) -> Stack:
-    if any(name.startswith("weight_hr") for name in parameters):
+def _spectral_axes(module: Any) -> dict[str, int]:
+    """The `dim` of each spectral norm's hook. Any hook but those of `torch.nn.utils` is refused."""
+    from torch.nn.utils.prune import BasePruningMethod
+    from torch.nn.utils.spectral_norm import SpectralNorm
+    from torch.nn.utils.weight_norm import WeightNorm
+
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    for hook in hooks:
+        prunes = getattr(type(hook), "apply_mask", None) is BasePruningMethod.apply_mask
+        if not prunes and type(hook) not in (WeightNorm, SpectralNorm):
+            raise IncompatibleWeightsError(
+                f"its forward hook {getattr(hook, '__name__', type(hook).__name__)} may change "
+                "what it computes. Remove the hook, or pass the state_dict() for the weights alone"
+            )
+    return {hook.name: hook.dim for hook in hooks if isinstance(hook, SpectralNorm)}
+
+
+def _is_part(tensor: str, parameter: str) -> bool:
+    return bool(re.fullmatch(rf"{parameter}(_(raw|orig|mask|g|v|u))*", tensor))
+
+
+def _take(name: str, tensors: Arrays, axes: Mapping[str, int]) -> np.ndarray:
+    """The parameter `name` as a call outside training sees it. Its parts leave `tensors`."""
+
+    def has(suffix: str) -> bool:
+        return any(_is_part(tensor, name + suffix) for tensor in tensors)
+
+    def take(suffix: str) -> np.ndarray:
+        return _take(name + suffix, tensors, axes)
+
+    if has("_raw"):  # under weight dropout the usual name holds a masked copy
+        tensors.pop(name, None)
+        return take("_raw")
+    if name in tensors:
+        return tensors.pop(name).read()
+    if has("_mask"):
+        weight, mask = take("_orig"), take("_mask")
+        if mask.shape == weight.shape:
+            return weight * mask
+    elif has("_u"):
+        weight, u, v = take("_orig"), take("_u"), take("_v")
+        views = {axis: np.moveaxis(weight, axis, 0) for axis in range(weight.ndim)}
+        fitting = [axis for axis, view in views.items() if view.shape[:1] == u.shape]
+        if name in axes or len(fitting) == 1:  # a square matrix does not tell its `dim`
+            return weight / (u @ views[axes.get(name, fitting[0])].reshape(len(u), -1) @ v)
+    elif has("_g"):
+        g, v = take("_g"), take("_v")
+        summed = tuple(axis for axis in range(v.ndim) if not g.ndim or g.shape[axis] == 1)
+        return g * v / np.sqrt(np.square(v).sum(summed, keepdims=True))
+    elif not any(tensor.startswith(f"parametrizations.{name}.") for tensor in tensors):
+        raise IncompatibleWeightsError(f"{name} is missing")
+    raise IncompatibleWeightsError(
+        f"{name} is missing: it is computed from other tensors, and a state dict does not say how. "
+        "Load the state into its model and pass that, or remove the parametrization before saving"
+    )
+
+
+def _read(tensors: Arrays, hints: Hints, spectral_axes: Mapping[str, int] | None = None) -> Stack:
+    keys = [key for key in map(_TENSOR.fullmatch, tensors) if key and not key["module"]]
+    if any("weight_hr" in key[0] for key in keys):
         raise IncompatibleWeightsError(PROJECTION)
-    keys = [key for key in map(_PARAMETER.fullmatch, parameters) if key]
     numbers = [int(key["layer"]) for key in keys if key["layer"]]
     directions = ("", "_reverse") if any(key["reverse"] for key in keys) else ("",)
-    has_bias = any(name.startswith("bias") for name in parameters)
-
-    def get(name: str) -> np.ndarray:
-        if name not in parameters:
-            raise IncompatibleWeightsError(
-                f"{name} is missing. If it is reparametrized (weight_norm, pruning), pass the "
-                "live module, or remove the parametrization before saving"
-            )
-        return parameters[name].read()
+    has_bias = any("bias" in key[0] for key in keys)
+    left = dict(tensors)
+    get = partial(_take, tensors=left, axes=spectral_axes or {})
 
     def read_cell(suffix: str) -> tuple[str, Cell]:
         kernel, recurrent = get(f"weight_ih{suffix}"), get(f"weight_hh{suffix}")
@@ -101,4 +198,9 @@ def _read(parameters: Arrays, hints: Hints) -> Stack:
 
     suffixes = (f"_l{depth}" for depth in range(max(numbers) + 1)) if numbers else [""]
     layers = [[read_cell(suffix + direction) for direction in directions] for suffix in suffixes]
-    return Stack(layers[0][0][0], [[cell for _, cell in layer] for layer in layers])
+    # At the top of a checkpoint, a single number is more likely its epoch or loss.
+    notes = [name for name, array in left.items() if array.name == name and not array.shape]
+    if extra := [array.name for name, array in left.items() if name not in notes]:
+        raise IncompatibleWeightsError(unaccounted(extra))
+    stack = Stack(layers[0][0][0], [[cell for _, cell in layer] for layer in layers])
+    return stack.assuming(*(f"the number {name!r} is no part of the RNN" for name in notes))

@@ -1,0 +1,96 @@
+"""A live Keras 2 or 3 layer as a config, with the facts that Keras's own config leaves out."""
+
+import importlib
+import warnings
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from nnops.errors import IncompatibleWeightsError
+from nnops.graph.traversal import leaves
+from nnops.interop.formats.keras_graph import Config, layer_name
+
+_PACKAGES = ("keras.", "tf_keras.", "tensorflow.")
+
+
+def live_config(layer: Any, entry: Config | None = None) -> Config:
+    """`entry`, the config that a model has for `layer`, completed. Each layer is under "live"."""
+    kind = type(layer)
+    is_built_in = kind.__module__.startswith(_PACKAGES)
+    entry = {**(entry or {}), "class_name": kind.__name__, "module": kind.__module__}
+    if not is_built_in and (traced := _traced(layer)) is not None:
+        return live_config(traced, entry)
+    # A Sequential's config lists a repeated layer once. Keras 2 has a graph of it, and 3 a list.
+    if is_built_in and getattr(layer, "_graph_initialized", False):
+        return live_config(
+            _keras_of(layer).Model(layer.inputs, layer.outputs, name=layer.name), entry
+        )
+    try:
+        config = layer.get_config() if is_built_in or _is_recurrent(layer) else {}
+    except (TypeError, NotImplementedError) as error:
+        raise IncompatibleWeightsError(
+            f"Keras cannot give the config of {layer.name!r} ({error}), so its calls are unknown. "
+            "Pass the recurrent layer itself"
+        ) from error
+    config = {"name": layer.name, "mask": not _is_inherited(kind.compute_mask), **config}
+    if config.get("stateful") and _is_recurrent(layer):
+        config["carries_state"] = any(map(np.any, leaves(layer.states)))
+    if "layers" in config:
+        live = {child.name: child for child in children(layer)}
+        entries = {layer_name(child): child for child in config["layers"]}
+        names = list(entries)
+        if kind.__name__ == "Sequential" and hasattr(layer, "_layers"):
+            names = [child.name for child in layer._layers if child.name in entries]
+        config["layers"] = [
+            live_config(live[name], entries[name]) if name in live else entries[name]
+            for name in names
+        ]
+    for key in ("layer", "cell"):
+        if key in config:
+            inner = getattr(layer, "forward_layer", None) if key == "layer" else None
+            config[key] = live_config(inner or getattr(layer, key))
+    if "cells" in config:
+        config["cells"] = list(map(live_config, layer.cells))
+    if hasattr(layer, "backward_layer"):
+        config["backward_layer"] = live_config(layer.backward_layer)
+    return {**entry, "config": config, "live": layer}
+
+
+def children(layer: Any) -> list[Any]:
+    return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
+def _is_recurrent(layer: Any) -> bool:
+    return hasattr(layer, "cell") and hasattr(layer, "go_backwards")
+
+
+def _is_inherited(method: Any) -> bool:
+    return method.__module__.startswith(_PACKAGES)
+
+
+def _keras_of(layer: Any) -> ModuleType:
+    base = next(cls for cls in type(layer).__mro__ if cls.__module__.startswith(_PACKAGES))
+    package = base.__module__.partition(".")[0]
+    return importlib.import_module("tensorflow.keras" if package == "tensorflow" else package)
+
+
+def _traced(layer: Any) -> Any:
+    """A functional model of the calls that a custom layer makes, if it has RNNs and allows it."""
+    if not any(map(_is_recurrent, layer._flatten_layers(include_self=False))):
+        return None
+    keras = _keras_of(layer)
+    try:
+        (shapes,) = layer.get_build_config().values()
+        shapes = shapes.values() if isinstance(shapes, dict) else [shapes]
+        inputs = [
+            keras.Input(batch_shape=tuple(s), name=f"{layer.name}_{i}")
+            for i, s in enumerate(shapes)
+        ]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            model = keras.Model(inputs, layer.call(*inputs), name=layer.name)
+            model.get_config()
+    except Exception:  # the code needs real tensors, and the importer warns that it was not seen
+        return None
+    return model if all(c in model.layers for c in children(layer) if c.weights) else None
