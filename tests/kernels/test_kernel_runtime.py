@@ -114,6 +114,28 @@ def test_the_extension_checks_the_other_arguments_too():
         native.pool(zeros(1, 3, 3, 2), zeros(1, 2, 2, 2), (0, 1, 1, 0), (1, 1, 1, 0), False, 1)
 
 
+def test_an_empty_result_takes_no_work_however_many_rows_it_has():
+    rows, where = 10**15, {"strides": (1, 1), "padding": "same"}
+    flat, images = zeros(rows, 0), zeros(rows, 1, 1, 0)
+    kernel = kernels.Packed(zeros(1, 0, 0, 16), (1, 1, 0, 0))
+    pooling, spaced = {"window": (1, 1), **where}, {"dilation": (1, 1), **where}
+    results = [
+        kernels.softmax(flat),
+        kernels.cumsum(flat, 1),
+        kernels.sum_(zeros(rows, 3, 0), [1]),
+        kernels.matmul(zeros(rows, 0, 0), kernels.pack(zeros(rows, 0, 2))),
+        kernels.conv(images, kernel, **spaced),
+        kernels.conv(images, kernel, pooling={"mode": "max", **pooling}, **spaced),
+        kernels.conv_transpose(images, kernel, size=(1, 1), **spaced),
+        kernels.pool(images, mode="avg", **pooling),
+        kernels.max_pool_gradient(images, images, images, **pooling),
+    ]
+    assert [(len(y), y.size) for y in results] == [(rows, 0)] * len(results)
+    stack = kernels.Stack("rnn_tanh", 1, 1)
+    y, _ = stack.forward(zeros(0, rows, 1), stack.pack(zeros(4)), [zeros(1, 0, 1)])
+    assert y.shape == (0, rows, 1)
+
+
 def test_the_wrapper_takes_misaligned_arrays_and_only_float32():
     x = np.ndarray(5, "f4", bytearray(21), 1)
     assert kernels.apply("exp", x).tolist() == [1] * 5

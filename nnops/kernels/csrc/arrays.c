@@ -90,6 +90,8 @@ static void reduce_task(void *context, size_t index, int worker)
 static void reduce(Kind kind, const float *x, float *y, size_t outer, size_t terms, size_t inner,
                    int threads)
 {
+    if (!terms && kind != SUM) /* an empty array may have any number of rows */
+        return;
     Reduction r = {kind, x, y, outer, terms, inner, ceil_div(SPAN, terms * inner + 1),
                    ceil_div(inner, COLUMNS)};
     threads = useful_threads(threads, (double)COST * outer * terms * inner);

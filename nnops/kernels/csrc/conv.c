@@ -93,6 +93,8 @@ static void conv_task(void *context, size_t index, int worker)
 bool conv(const Windows *w, const float *image, const float *packed, float *features, Finish finish,
           int threads)
 {
+    if (!w->filters)
+        return true;
     Job job = {.shape = *w, .from = image, .packed = packed, .to = features, .finish = finish};
     size_t tasks = ceil_div(w->batch * w->y.windows * w->x.windows, WINDOWS_AT_ONCE);
     threads = (int)MIN((size_t)threads_for(w, threads), tasks);
@@ -129,6 +131,8 @@ static void conv_pool_task(void *context, size_t index, int worker)
 bool conv_pool(const Windows *w, const float *image, const float *packed, Finish finish,
                const Windows *pooling, bool average, float *pooled, int threads)
 {
+    if (!pooling->y.windows || !pooling->x.windows || !w->filters)
+        return true;
     PooledJob both = {.conv = {.shape = *w, .from = image, .packed = packed, .to = pooled,
                                .finish = finish},
                       .pooling = *pooling, .average = average};
@@ -179,6 +183,8 @@ static void conv_transpose_task(void *context, size_t index, int worker)
 bool conv_transpose(const Windows *w, const float *features, const float *packed, float *image,
                     int threads)
 {
+    if (!image_size(w))
+        return true;
     Job job = {.shape = *w, .from = features, .packed = packed, .to = image};
     threads = (int)MIN((size_t)threads_for(w, threads), w->batch);
     if (!allocate_scratch(&job, threads))

@@ -86,6 +86,8 @@ static void pack_strip(void *context, size_t index, int worker)
 void pack_batch(const float *from, size_t batch, size_t depth, size_t columns, bool transposed,
                 float *packed, int threads)
 {
+    if (!depth)
+        return;
     Packing packing = {from, packed, depth, columns, ceil_div(columns, STRIP), transposed};
     threads = useful_threads(threads, 4.0 * batch * depth * columns);
     parallel(threads, batch * packing.strips, pack_strip, &packing);

@@ -48,6 +48,8 @@ static void pool_row(void *context, size_t row, int worker)
 
 void pool(const Windows *w, const float *image, float *features, bool average, int threads)
 {
+    if (!w->x.windows || !w->channels)
+        return;
     Job job = {.shape = w, .image = image, .result = features, .average = average};
     parallel(threads_for(w, threads), w->batch * w->y.windows, pool_row, &job);
 }
@@ -72,6 +74,8 @@ static void unpool_image(void *context, size_t index, int worker)
 void max_pool_gradient(const Windows *w, const float *image, const float *peaks, const float *dy,
                        float *dx, int threads)
 {
+    if (!image_size(w))
+        return;
     Job job = {.shape = w, .image = image, .peaks = peaks, .dy = dy, .result = dx};
     parallel(threads_for(w, threads), w->batch, unpool_image, &job);
 }
