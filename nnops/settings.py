@@ -131,7 +131,7 @@ def current() -> Settings:
 
 def configure(
     device: str | None = None,
-    floatX: Any = None,
+    floatX: object = None,
     seed: int | None = None,
     engine: str | None = None,
     threads: int | None = None,

@@ -9,30 +9,30 @@ import numpy as np
 
 from nnops.archive.source import Source, explained
 from nnops.cli.outline import Entry, joined, members, tag_of
-from nnops.cli.terminal import brief, counted, say
+from nnops.cli.terminal import Report, brief, counted, say
 from nnops.errors import ArchiveError
 
 _SHOWN = 100
 _BLOCK = 2**20  # elements at a time, to keep the float64 copies small
 
 
-def diff(a: Path, b: Path) -> dict[str, Any]:
+def diff(a: Path, b: Path) -> Report:
     with Source(a) as first, Source(b) as second:
-        walk = _Walk(first, second)
+        comparison = _Comparison(first, second)
         try:
             with explained():
-                walk.compare("", first.manifest["root"], second.manifest["root"])
+                comparison.compare("", first.manifest["root"], second.manifest["root"])
                 for key in ("extras", "witness", "training"):
-                    walk.section(key)
+                    comparison.section(key)
         except ArchiveError as error:
             raise ArchiveError(f"cannot compare {a} and {b}: {error}") from None
-    found = list(walk.found.values())
+    found = list(comparison.found.values())
     return {"a": str(a), "b": str(b), "same": not found, "differences": found}
 
 
-class _Walk:
+class _Comparison:
     def __init__(self, *sources: Source) -> None:
-        self.found: dict[str, dict[str, Any]] = {}  # by place: an op names a child more than once
+        self.found: dict[str, Report] = {}  # by place: an op names a child more than once
         self._sources = sources
         self._met: list[dict[int, tuple[int, str]]] = [{}, {}]  # each object's partner and place
 
@@ -45,8 +45,8 @@ class _Walk:
             self._values(place, labels[0], pair[0][tag], pair[1][tag])
         elif tag == "$object":
             self._objects(place, pair[0][tag], pair[1][tag])
-        elif (inside := _inside(pair[0])) is not None:
-            self._members(place, inside, _inside(pair[1]) or {})
+        elif (inside := _parts(pair[0])) is not None:
+            self._members(place, inside, _parts(pair[1]) or {})
 
     def section(self, key: str) -> None:
         """Compare a part of the manifest that either file may lack."""
@@ -80,8 +80,8 @@ class _Walk:
         entries = [
             source.manifest["objects"][n] for source, n in zip(self._sources, (a, b), strict=True)
         ]
-        for views in zip(*map(_views, entries), strict=True):
-            self._members(place, *views)
+        for groups in zip(*map(_groups, entries), strict=True):
+            self._members(place, *groups)
 
     def _values(self, place: str, label: str, *keys: str) -> None:
         a, b = (source.tensor(key).ravel() for source, key in zip(self._sources, keys, strict=True))
@@ -104,7 +104,7 @@ class _Walk:
         self.found.setdefault(place, {"place": place, "change": change, "a": a, "b": b})
 
 
-def _inside(data: Any) -> dict[str, Any] | None:
+def _parts(data: Any) -> dict[str, Any] | None:
     """The parts of a value that are compared one by one."""
     if (listed := members(data)) is not None:
         # An empty key, and the number 1 beside the string "1", still get places of their own.
@@ -129,21 +129,21 @@ def _label(source: Source, data: Any) -> str:
         return {"traced": "traced ", "pickle": "pickled "}.get(entry["kind"], "") + entry["type"]
     if tag == "$placeholder":
         return f"{data[tag]['dtype']}{data[tag]['shape']}"
-    if _inside(data) is not None:
+    if _parts(data) is not None:
         return tag[1:] if tag else type(data).__name__
     return f"{tag[1:]} {json.dumps(data[tag])}" if tag else repr(data)
 
 
-def _views(entry: Entry) -> list[dict[str, Any]]:
+def _groups(entry: Entry) -> list[dict[str, Any]]:
     """An object's parts, in groups whose keys do not collide. Its own value has the empty key."""
     rest = {key: value for key, value in entry.items() if key not in ("kind", "type")}
     if "tensor" in rest:
         rest[""] = None if (key := rest.pop("tensor")) is None else {"$array": key}
     groups = ("params", "slots") if entry["kind"] in ("op", "traced") else ()
-    return [*(_inside(rest.pop(key)) or {} for key in groups), rest.pop("config", {}), rest]
+    return [*(_parts(rest.pop(key)) or {} for key in groups), rest.pop("config", {}), rest]
 
 
-def show(report: dict[str, Any]) -> None:
+def show(report: Report) -> None:
     found = report["differences"]
     for item in found[:_SHOWN]:
         place, a, b = brief(item["place"] or "(all)"), brief(item["a"], 80), brief(item["b"], 80)

@@ -89,17 +89,17 @@ class _Flow:
         """Calls are drawn, and a primitive only where it joins paths."""
         values = [sources] * len(trace["inputs"])
 
-        def behind(indices: Iterator[int]) -> Ends:
+        def sources_of(indices: Iterator[int]) -> Ends:
             return list(dict.fromkeys(end for index in indices for end in values[index]))
 
         for step in trace["steps"]:
             if "call" in step:
-                given = behind(mentions(step["arguments"], "$ref"))
+                given = sources_of(mentions(step["arguments"], "$ref"))
                 values += [self._op(step["call"]["$object"], box, given)] * len(step["results"])
             else:
-                given = behind(step.get("inputs", ()))
+                given = sources_of(step.get("inputs", ()))
                 values.append(self._node(box, [step["apply"]], given) if len(given) > 1 else given)
-        return behind(mentions(trace["outputs"], "$ref"))
+        return sources_of(mentions(trace["outputs"], "$ref"))
 
 
 def draw(outline: Outline, language: str) -> str:

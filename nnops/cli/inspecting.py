@@ -9,15 +9,25 @@ from nnops.archive.reader import holds_pickle
 from nnops.archive.source import Source
 from nnops.archive.stored_roles import RoleReader
 from nnops.cli import diagrams, terminal
-from nnops.cli.outline import Entry, Outline, joined, members, places, shape_text, shapes, tag_of
-from nnops.cli.terminal import brief, counted, say, size
+from nnops.cli.outline import (
+    Entry,
+    Outline,
+    Shapes,
+    joined,
+    members,
+    places,
+    shape_text,
+    shapes,
+    tag_of,
+)
+from nnops.cli.terminal import Report, brief, counted, say, size
 from nnops.ops.codec import decode_spec, expect
 from nnops.roles import Parameter
 
 _DATA_SHOWN = 20
 
 
-def inspect(path: Path) -> dict[str, Any]:
+def inspect(path: Path) -> Report:
     with Source(path) as source, source.blamed():
         outline, roles = Outline(source), RoleReader()
         variables = {
@@ -49,7 +59,7 @@ def draw(path: Path, language: str) -> str:
         return diagrams.draw(Outline(source), language)
 
 
-def _variable(source: Source, entry: Entry, read_role: RoleReader) -> dict[str, Any]:
+def _variable(source: Source, entry: Entry, read_role: RoleReader) -> Report:
     spec, roles = decode_spec(entry), list(map(read_role, entry["roles"]))
     shape = spec.shape if entry["tensor"] is None else source.layout[entry["tensor"]].shape
     count = math.prod(n or 0 for n in shape)
@@ -65,7 +75,7 @@ def _variable(source: Source, entry: Entry, read_role: RoleReader) -> dict[str, 
     }
 
 
-def _ops(outline: Outline, variables: dict[int, dict[str, Any]]) -> Iterator[dict[str, Any]]:
+def _ops(outline: Outline, variables: dict[int, Report]) -> Iterator[Report]:
     """A row for each place in the tree. What is shared is counted at its first."""
     seen: set[int] = set()
     pending = [(place, place, number, 0) for place, number in reversed(outline.roots())]
@@ -81,8 +91,8 @@ def _ops(outline: Outline, variables: dict[int, dict[str, Any]]) -> Iterator[dic
             "kind": expect(entry["kind"], str, "a kind"),
             "type": expect(entry["type"], str, "a type's name"),
             "name": expect(entry.get("name"), str | None, "an op's name"),
-            "input": _checked(shapes(entry.get("input"))),
-            "output": _checked(shapes(entry.get("output"))),
+            "input": _checked_shapes(shapes(entry.get("input"))),
+            "output": _checked_shapes(shapes(entry.get("output"))),
             "roles": list(dict.fromkeys(role for n in own for role in variables[n]["roles"])),
             "trainable": bool(entry.get("trainable", True)),
             "shared": not is_new or len(new) < len(own),
@@ -94,7 +104,7 @@ def _ops(outline: Outline, variables: dict[int, dict[str, Any]]) -> Iterator[dic
         seen.update([number, *own])
 
 
-def _checked(found: list[Any] | None) -> list[Any] | None:
+def _checked_shapes(found: Shapes | None) -> Shapes | None:
     return found and [list(decode_spec({"shape": s, "dtype": "bool"}).shape) for s in found]
 
 
@@ -113,7 +123,7 @@ def _data(source: Source, data: Any, place: str) -> Iterator[dict[str, str]]:
         yield {"place": place, "summary": brief(repr(data), 60) if tag is None else tag[1:]}
 
 
-def show(report: dict[str, Any], with_variables: bool) -> None:
+def show(report: Report, with_variables: bool) -> None:
     say(
         f"{report['file']}: format {report['format']}, {size(report['bytes'])}, "
         f"{counted(report['tensors'], 'tensor')}"
@@ -144,7 +154,7 @@ def show(report: dict[str, Any], with_variables: bool) -> None:
     )
 
 
-def _op_row(op: dict[str, Any]) -> list[str]:
+def _op_row(op: Report) -> list[str]:
     slot = op["slot"].removeprefix("ops/") if op["depth"] else op["slot"]
     name = op["name"] if op["name"] != op["type"] else None
     label = f"{slot}: {name}" if slot and name else slot or name or op["type"]
@@ -167,7 +177,7 @@ def _op_row(op: dict[str, Any]) -> list[str]:
     ]
 
 
-def _variable_row(variable: dict[str, Any]) -> list[Any]:
+def _variable_row(variable: Report) -> list[object]:
     roles = [*variable["roles"], *([] if variable["trainable"] else ["frozen"])]
     return [
         variable["tensor"] or "(not saved)",

@@ -4,7 +4,6 @@ import io
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, redirect_stdout
 from pathlib import Path
-from typing import Any
 
 from nnops.archive.reader import Reader
 from nnops.archive.source import Source
@@ -13,7 +12,7 @@ from nnops.errors import ArgumentError
 from nnops.ops import NNOps
 
 
-def silenced() -> AbstractContextManager[Any]:
+def silenced() -> AbstractContextManager[io.StringIO]:
     """A `Sequence` saved with `debug=True` would print the file's names into the report."""
     return redirect_stdout(io.StringIO())
 
@@ -40,7 +39,7 @@ def load_op(path: Path, place: str | None, allow_pickle: bool) -> NNOps:
     return ops[place]
 
 
-def _ops_in(value: Any, place: str) -> Iterator[tuple[str, NNOps]]:
+def _ops_in(value: object, place: str) -> Iterator[tuple[str, NNOps]]:
     if isinstance(value, NNOps):
         yield place, value
     elif isinstance(value, dict | list | tuple):

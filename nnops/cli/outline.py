@@ -7,13 +7,14 @@ from typing import Any
 from nnops.archive.source import Source
 
 Entry = dict[str, Any]
+Shapes = list[list[int | None]]
 
 
-def joined(path: str, key: Any) -> str:
+def joined(path: str, key: object) -> str:
     return f"{path}/{key}" if path else str(key)
 
 
-def tag_of(data: Any) -> str | None:
+def tag_of(data: object) -> str | None:
     key = next(iter(data)) if isinstance(data, dict) and len(data) == 1 else ""
     return key if key.startswith("$") else None
 
@@ -44,12 +45,12 @@ def mentions(data: Any, tag: str) -> Iterator[Any]:
             yield from mentions(item, tag)
 
 
-def shapes(data: Any) -> list[list[int | None]] | None:
+def shapes(data: Any) -> Shapes | None:
     """The shape of each tensor in an op's input or output. `None` if the op is not built."""
     return None if data is None else [spec["shape"] for spec in mentions(data, "$placeholder")]
 
 
-def shape_text(found: list[Any] | None) -> str:
+def shape_text(found: Shapes | None) -> str:
     return "?" if found is None else ", ".join(str(tuple(shape)) for shape in found)
 
 

@@ -5,7 +5,7 @@ import tempfile
 import zipfile
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 
@@ -29,7 +29,7 @@ class Sink:
     def _refusals(self) -> AbstractContextManager[None]:
         return files.refusals(f"write {' and '.join(map(str, self._targets))}")
 
-    def open(self, results: Any, shapes: list[tuple[int, ...]]) -> None:
+    def open(self, results: object, shapes: list[tuple[int, ...]]) -> None:
         self._names = _output_names(results)
         if not self._is_zip and len(self._targets) != len(shapes):
             raise ArgumentError(
@@ -57,7 +57,7 @@ class Sink:
             with self._refusals():
                 array.write(axis, start, part)
 
-    def publish(self) -> list[dict[str, Any]]:
+    def publish(self) -> list[terminal.Report]:
         if self._is_zip:
             with self._refusals():
                 self._zip()
@@ -80,7 +80,7 @@ class Sink:
                     shutil.copyfileobj(array.file, member)
 
 
-def _output_names(results: Any) -> list[str]:
+def _output_names(results: object) -> list[str]:
     """A dict's keys if they are plain words, since they become paths when a .npz is unpacked."""
     count = len(leaves(results))
     keys = list(results) if isinstance(results, dict) else []

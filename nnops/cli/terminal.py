@@ -12,6 +12,8 @@ from rich.text import Text
 
 from nnops.errors import IncompatibleWeightsError
 
+Report = dict[str, Any]  # what `--json` prints
+
 FAILED, TROUBLE = 1, 2  # the exit statuses: a check said no; the command could not do its work
 
 _LONGEST_CELL = 200
@@ -23,12 +25,12 @@ _OPTIONS = {
 }
 
 
-def plain(text: Any) -> str:
+def plain(text: object) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 
-def brief(text: Any, length: int = _LONGEST_CELL) -> str:
-    text = str(text)
+def brief(value: object, length: int = _LONGEST_CELL) -> str:
+    text = str(value)
     return plain(text if len(text) <= length else f"{text[: length - 3]}...")
 
 
@@ -59,7 +61,7 @@ def complain(error: BaseException) -> None:
         print(f"  {plain(line)}", file=sys.stderr)
 
 
-def emit(report: dict[str, Any]) -> None:
+def emit(report: Report) -> None:
     print(json.dumps(report, indent=2, allow_nan=False))
 
 
@@ -74,7 +76,7 @@ def size(count: int) -> str:
     return f"{count / 1024**power:,.1f} {' KMGTP'[power]}iB"
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[Any]], numbers: int = 0) -> None:
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]], numbers: int = 0) -> None:
     """The last `numbers` columns are set to the right."""
     first_number = len(headings) - numbers
     columns = [

@@ -1,20 +1,19 @@
 """`nnops verify`: whether a file is whole, and whether this machine gives its bits."""
 
 from pathlib import Path
-from typing import Any
 
 from nnops.archive.reader import Reader, holds_pickle
 from nnops.archive.source import Source
 from nnops.archive.witness import observe
 from nnops.cli import terminal
 from nnops.cli.loading import silenced
-from nnops.cli.terminal import counted, say
+from nnops.cli.terminal import Report, counted, say
 from nnops.errors import ArchiveError, ArchiveNotFoundError, ArgumentError
 
 
-def verify(path: Path, allow_pickle: bool) -> dict[str, Any]:
+def verify(path: Path, allow_pickle: bool) -> Report:
     """The report. A key is `None` where its check was not reached, or did not apply."""
-    report: dict[str, Any] = {"file": str(path), "ok": False, "error": None}
+    report: Report = {"file": str(path), "ok": False, "error": None}
     report |= {"tensors": None, "loads": None, "witness": None}
     try:
         with Source(path) as source, silenced():
@@ -35,7 +34,7 @@ def verify(path: Path, allow_pickle: bool) -> dict[str, Any]:
     return report | {"ok": report["witness"] is None or report["witness"]["reproduced"]}
 
 
-def _check_contents(source: Source, allow_pickle: bool, report: dict[str, Any]) -> None:
+def _check_contents(source: Source, allow_pickle: bool, report: Report) -> None:
     with source.blamed():
         report["loads"] = False
         reader = Reader(source, allow_pickle)
@@ -51,7 +50,7 @@ def _check_contents(source: Source, allow_pickle: bool, report: dict[str, Any]) 
             }
 
 
-def show(report: dict[str, Any]) -> None:
+def show(report: Report) -> None:
     say(f"{report['file']}: {'OK' if report['ok'] else 'FAILED'}")
     if report["tensors"] is not None:
         say(f"Checksums: the manifest and {counted(report['tensors'], 'tensor')} match")
