@@ -3,7 +3,7 @@
 from nnops import backend as K, nnet as N
 """
 
-from nnops import settings
+from nnops import moved, settings  # noqa: F401  (`moved` lets old pickles load)
 from nnops.errors import (
     ArchiveError,
     ArgumentError,

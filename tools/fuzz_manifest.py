@@ -28,7 +28,7 @@ from nnops import backend as K
 from nnops import nnet as N
 from nnops.archive import manifest as manifests
 from nnops.graph import PRIMITIVES
-from nnops.ops.record import BUILT_IN
+from nnops.module.registry import BUILT_IN
 
 GOLDEN = Path(__file__).resolve().parent.parent / "tests" / "data" / "golden"
 SLOW_SECONDS = 1.0

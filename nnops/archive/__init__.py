@@ -6,13 +6,15 @@ from typing import Any
 
 from nnops.archive import destination, manifest
 from nnops.archive.reader import Reader, checked_chunks
-from nnops.archive.source import Source, as_path
+from nnops.archive.source import Source
 from nnops.archive.writer import Writer
 from nnops.backend.state import checked_variable
 from nnops.errors import ArchiveError, ArgumentError, DTypeError
+from nnops.files import as_path
 from nnops.graph import Variable
 from nnops.graph.traversal import leaves
-from nnops.ops import NNOps
+from nnops.module import NNOps
+from nnops.module.op import extras_of
 
 __all__ = ["serialize", "deserialize"]
 
@@ -88,5 +90,5 @@ def deserialize(
             opened.pop_all()  # its variables keep it open, until the last is read or freed
     for op in leaves(saved.root) if saved.extras else ():
         if isinstance(op, NNOps):
-            op._record.extras = saved.extras
+            extras_of(op)[:] = saved.extras
     return (saved.root, saved.extras) if return_variables else saved.root

@@ -12,7 +12,7 @@ import numpy as np
 
 from nnops.errors import ArchiveError, UnsavableError, import_optional
 from nnops.graph import Variable
-from nnops.ops import NNOps
+from nnops.module import NNOps
 
 
 def interpreter() -> str:

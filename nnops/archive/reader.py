@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from nnops import kernels
 from nnops.archive import container, limits, pickled
 from nnops.archive import manifest as manifests
-from nnops.archive.rebuilding import SavedOp, rebuild, rebuild_traced, rebuild_with_class
+from nnops.archive.rebuilding import check_parts, rebuild, rebuild_users_op
 from nnops.archive.source import explained
 from nnops.archive.stored_roles import RoleReader
 from nnops.archive.witness import Witness
@@ -21,9 +21,11 @@ from nnops.backend.random import stream_start
 from nnops.errors import ArchiveError
 from nnops.graph import PRIMITIVES, Tensor, Variable
 from nnops.graph.spec import covers
-from nnops.ops import NNOps
-from nnops.ops.codec import Decoder, decode_spec, expect
-from nnops.ops.record import BUILT_IN
+from nnops.module import NNOps
+from nnops.module.codec import Decoder, decode_spec, expect
+from nnops.module.parts import Parts
+from nnops.module.registry import BUILT_IN
+from nnops.module.variants import TracedFunction
 from nnops.roles import RandomState, Weight
 
 
@@ -64,18 +66,13 @@ class _Unwritten:
         return self.layout[key].view()
 
 
-def rehearse(text: bytes, tensors: dict[str, np.ndarray]) -> None:
-    """Load a file before it is written, while the model is still there to be put right."""
-    with explained():
-        unwritten = _Unwritten(manifests.loads(text), tensors)
-        if not holds_pickle(unwritten.manifest):  # unpickling may have effects of its own
-            Reader(unwritten).read(force=False)
-
-
 def checked_chunks(text: bytes, tensors: dict[str, np.ndarray]) -> Sequence[memoryview]:
-    """A file's bytes, once it is known to load."""
+    """A file's bytes. It is loaded first, while the model is still there to be put right."""
     try:
-        rehearse(text, tensors)
+        with explained():
+            unwritten = _Unwritten(manifests.loads(text), tensors)
+            if not holds_pickle(unwritten.manifest):  # unpickling may have effects of its own
+                Reader(unwritten).read(force=False)
         return container.chunks(text, tensors)
     except ArchiveError as error:
         raise ArchiveError(f"cannot save a file that would not load: {error}") from error.__cause__
@@ -219,10 +216,9 @@ class Reader:
             self._lazy.append(variable)
         return variable
 
-    def _saved_op(self, entry: dict[str, Any]) -> SavedOp:
-        names = ("params", "slots", "attached", "called", "input", "output")
-        parts = [self.decode(entry[name]) for name in names]
-        return SavedOp(entry["name"], entry["trainable"], self._config(entry), *parts)
+    def _parts(self, entry: dict[str, Any]) -> Parts:
+        check_parts(parts := Parts(*(self.decode(entry[part.name]) for part in fields(Parts))))
+        return parts
 
     def _config(self, entry: dict[str, Any]) -> dict[str, Any]:
         return {key: self.decode(value) for key, value in entry["config"].items()}
@@ -233,14 +229,14 @@ class Reader:
             raise ArchiveError(
                 f"it needs version {entry['version']} of the op {entry['type']!r}; upgrade nnops"
             )
-        return rebuild(cls, self._saved_op(entry))
+        return rebuild(cls, self._config(entry), self._parts(entry))
 
     def _traced(self, entry: dict[str, Any]) -> NNOps:
-        saved, code = self._saved_op(entry), self.decode(entry["code"])
-        regularizers = self.decode(entry["regularizers"])
-        if entry["type"] in self._classes:
-            return rebuild_with_class(self._classes[entry["type"]], saved, code, regularizers)
-        return rebuild_traced(entry["type"], saved, code, regularizers)
+        name = expect(entry["type"], str, "a type's name")
+        code = expect(self.decode(entry["code"]), TracedFunction, "code")
+        config, regularizers = self._config(entry), self.decode(entry["regularizers"])
+        cls = self._classes.get(name, name)
+        return rebuild_users_op(cls, config, self._parts(entry), code, regularizers)
 
     def _optimizer(self, entry: dict[str, Any]) -> Optimizer:
         if entry["type"] not in OPTIMIZERS or entry["version"] != 1:

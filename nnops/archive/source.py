@@ -15,6 +15,7 @@ import numpy as np
 from nnops.archive import container
 from nnops.archive import manifest as manifests
 from nnops.errors import ArchiveError, ArchiveNotFoundError, DTypeError, MissingPackageError
+from nnops.files import as_path
 
 FOLDER_FILE = "model.nnops"
 FOLDER_MANIFEST = "manifest.json"
@@ -22,13 +23,6 @@ FOLDER_MANIFEST = "manifest.json"
 _BLOCK = 2**24  # the most that is asked of a stream at once, since some copy what they return
 
 ReadAt = Callable[[memoryview, int], int]  # fills what it can of a buffer, from an offset
-
-
-def as_path(path: Any) -> Path:
-    text = os.fsdecode(path) if isinstance(path, str | os.PathLike) else ""
-    if not text or "\0" in text:
-        raise DTypeError(f"expected a path or an open binary file, got {path!r:.60}")
-    return Path(os.path.expanduser(text))
 
 
 def is_archive(path: Path) -> bool:

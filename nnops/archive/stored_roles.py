@@ -6,7 +6,7 @@ from typing import Any
 
 from nnops.archive import limits
 from nnops.errors import ArchiveError
-from nnops.ops.codec import expect
+from nnops.module.codec import expect
 from nnops.roles import BUILT_IN, Role, StandIn
 
 

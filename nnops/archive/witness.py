@@ -9,14 +9,15 @@ from nnops.archive import limits
 from nnops.archive.manifest import tensor_checksum
 from nnops.backend.functions import peek
 from nnops.errors import ArgumentError
-from nnops.graph import Spec, Variable, topological_order
+from nnops.graph import Variable, topological_order
 from nnops.graph.traversal import leaves, tensors_in
-from nnops.ops import NNOps, calling, data_calls
+from nnops.module import NNOps, array_calls, calling, first_input
+from nnops.module.signature import Arguments
 
 
 class Witness(NamedTuple):
     op: NNOps
-    arguments: list[Any]  # `[args, kwargs]`, with arrays
+    arguments: Arguments  # with arrays
     engine: str
     digest: str
 
@@ -29,8 +30,7 @@ class Witness(NamedTuple):
         call = dict(sample) if _is_call(op, sample) else {"X": sample}
         if "training" in call:
             raise ArgumentError("a witness is run outside training; drop its training keyword")
-        given = {key: value for key, value in call.items() if not op._is_unset(key, value)}
-        args, _ = arguments = data_calls.normalised(op, [given.pop("X")], given)
+        args, _ = arguments = array_calls.normalised(op, [call.pop("X")], call)
         if tensors_in(arguments) or not all(isinstance(x, np.ndarray) for x in leaves(args)):
             raise ArgumentError("a witness is a sample input, given as NumPy arrays")
         return cls(op, arguments, *observe(op, arguments))
@@ -40,22 +40,21 @@ def _is_call(op: NNOps, sample: Any) -> bool:
     """Whether `sample` is `{"X": input, keyword: value}`, and not a dict that is the input."""
     if not isinstance(sample, dict) or "X" not in sample:
         return False
-    if (built := op._record.input) is None:
-        return not op._takes_many() or bool(op._keywords()[0] & sample.keys())
+    if (built := first_input(op)) is None:
+        return not op._takes_many() or bool(sample.keys() & op._keywords().keywords)
     if not isinstance(built, dict) or "X" not in built:
         return not isinstance(built, dict) or isinstance(sample["X"], dict)
     return isinstance(sample["X"], dict) and not isinstance(built["X"], dict)
 
 
-def observe(op: NNOps, arguments: list[Any]) -> tuple[str, str]:
+def observe(op: NNOps, arguments: Arguments) -> tuple[str, str]:
     """The engine that ran `op`, and the digest of its outputs. No state changes."""
     arrays = [leaf for leaf in leaves(arguments) if isinstance(leaf, np.ndarray)]
-    specs = [Spec(array.shape, array.dtype) for array in arrays]
-    inputs, (args, kwargs) = data_calls.on_placeholders(arguments, specs)
-    outputs, _ = calling.evaluate(op, args, kwargs, False)
+    args, kwargs = call = array_calls.on_placeholders(arguments)
+    inputs, outputs = tensors_in(call), calling.evaluate(op, args, kwargs, False)[0]
     for node in topological_order([*inputs, *tensors_in(outputs)]):
-        is_resizable = isinstance(node, Variable) and None in node.shape
-        limits.check_empty(node.read().shape if is_resizable else node.shape)  # type: ignore[attr-defined]
+        held = node.read() if isinstance(node, Variable) and None in node.shape else node
+        limits.check_empty(held.shape)
     engine, results = peek(inputs, tensors_in(outputs), arrays, training=False)
     return engine, digest(results)
 

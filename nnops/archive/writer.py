@@ -16,14 +16,17 @@ from nnops.backend import optimizers
 from nnops.errors import ArchiveError, ArgumentError, UnsavableError
 from nnops.graph import Variable
 from nnops.graph.traversal import leaves
-from nnops.ops import Model, NNOps, structure
-from nnops.ops.codec import Encoder, encode_spec
-from nnops.ops.configs import spent_initializers
-from nnops.ops.record import BUILT_IN, is_built_in
-from nnops.ops.traced import Traced
-from nnops.ops.tracing import trace_code
+from nnops.module import NNOps, arguments_of, type_name
+from nnops.module.capture import trace_code
+from nnops.module.codec import Encoder, encode_spec
+from nnops.module.configs import spent_initializers, stored_arguments
+from nnops.module.op import extras_of
+from nnops.module.parts import Parts
+from nnops.module.registry import BUILT_IN, is_built_in
+from nnops.ops import Model
 
 REGULARIZERS = ("W_regularizer", "R_regularizer", "b_regularizer", "activity_regularizer")
+_UNNAMED = ("attached", "called")  # the parts whose tensors' keys need a label
 OPTIMIZERS = {name: getattr(optimizers, name) for name in optimizers.__all__[1:]}
 
 
@@ -61,7 +64,7 @@ class Writer:
         """The manifest. Its tensors are then in `self.tensors`. Checkpoints have `training`."""
         if sample is not None and not self._save_variables:
             raise ArgumentError("a witness needs the variables' values; drop save_variables=False")
-        kept = [v for op in leaves(root) if isinstance(op, NNOps) for v in op._record.extras]
+        kept = [v for op in leaves(root) if isinstance(op, NNOps) for v in extras_of(op)]
         extras = list(dict.fromkeys([*kept, *extras]))
         self._extras = set(extras)
         try:
@@ -134,7 +137,7 @@ class Writer:
         except _Blamed:
             raise
         except (UnsavableError, ArgumentError) as error:
-            kind = value._type_name if isinstance(value, NNOps) else type(value).__name__
+            kind = type_name(value) if isinstance(value, NNOps) else type(value).__name__
             place = f"{path.lstrip('/') or getattr(value, 'name', 'the value')} ({kind})"
             if isinstance(value, NNOps) and value.name != kind and path:
                 place = f"{path.lstrip('/')} ({kind} {value.name!r})"
@@ -189,50 +192,34 @@ class Writer:
             self._open.pop()
 
     def _op(self, op: NNOps, path: str) -> dict[str, Any]:
-        record = op._record
+        # Tracing comes before the parts, since it may make a random stream or build a child.
         with self._inside(op):
-            # Tracing comes first, since it may make a random stream or build a child.
             if is_built_in(op):
-                arguments, code = op._arguments(), None
-            else:
-                arguments, code = (
-                    record.arguments,
-                    op._traced_code if isinstance(op, Traced) else trace_code(op),
-                )
-                code.gathers |= isinstance(op, Model)
-            arguments = {**arguments, **spent_initializers(op)}
-            slots = {**structure.child_slots(op), **structure.variable_slots(op)}
-            entry = {
-                "kind": "op" if code is None else "traced",
-                "type": op._type_name,
-                "name": op.name,
-                "trainable": record.trainable,
-                "params": self._encode(record.params, path),
-                "slots": self._encode(self._without_parents(slots), path),
-                "attached": self._encode(record.attached, f"{path}/attached"),
-                "called": self._encode(record.called, f"{path}/called"),
-                "input": self._encode(record.input, path),
-                "output": self._encode(record.output, path),
-            }
-            if code is None:
-                return entry | {
-                    "version": BUILT_IN[op._type_name][1],
+                arguments = stored_arguments(op)
+                return self._parts("op", op, path) | {
+                    "version": BUILT_IN[type_name(op)][1],
                     "config": self._config(arguments, path),
                 }
-            regularizers = {
-                key: getattr(op, key) for key in REGULARIZERS if getattr(op, key) is not None
-            }
-            return entry | {
+            code = trace_code(op)
+            code.gathers |= isinstance(op, Model)
+            arguments = arguments_of(op) | spent_initializers(op)
+            regularizers = {k: getattr(op, k) for k in REGULARIZERS if getattr(op, k) is not None}
+            return self._parts("traced", op, path) | {
                 "config": {k: self._if_data(v, f"{path}/{k}") for k, v in arguments.items()},
                 "regularizers": self._encode(regularizers, path),
                 "code": self._encode(code, f"{path}/code"),
             }
 
+    def _parts(self, kind: str, op: NNOps, path: str) -> dict[str, Any]:
+        parts = Parts.of(op)
+        parts.slots = {key: held for key, held in parts.slots.items() if id(held) not in self._open}
+        entry = {"kind": kind, "type": type_name(op)}
+        for key, part in vars(parts).items():
+            entry[key] = self._encode(part, f"{path}/{key}" if key in _UNNAMED else path)
+        return entry
+
     def _config(self, arguments: dict[str, Any], path: str) -> dict[str, Any]:
         return {key: self._encode(arguments[key], f"{path}/{key}") for key in sorted(arguments)}
-
-    def _without_parents(self, slots: dict[str, Any]) -> dict[str, Any]:
-        return {path: held for path, held in slots.items() if id(held) not in self._open}
 
     def _if_data(self, value: Any, path: str) -> Any:
         allowed, self._allow_pickle = self._allow_pickle, False

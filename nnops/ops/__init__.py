@@ -1,14 +1,11 @@
-"""`NNOps` and the built-in ops. Users reach these through `nnops.nnet`."""
+"""The layers and containers. Users reach these through `nnops.nnet`."""
 
-from nnops.ops import transposed  # noqa: F401  (files may name its op)
-from nnops.ops.base import NNOps, add_trainable_weights
+from nnops.module import Lambda, NNOps, add_trainable_weights, from_config
 from nnops.ops.branches import Parallel, Residual, Switcher
-from nnops.ops.configs import from_config
 from nnops.ops.containers import Sequence
 from nnops.ops.convolution import Conv, TransposeConv
 from nnops.ops.dense import Dense
 from nnops.ops.embedding import Embedding
-from nnops.ops.functions import Lambda
 from nnops.ops.model import Model
 from nnops.ops.noise import Dropout, Noise
 from nnops.ops.normalization import BatchNorm, LayerNorm

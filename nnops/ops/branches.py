@@ -5,14 +5,18 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from nnops import backend as K
-from nnops.backend.windows import one_of
+from nnops import validate
 from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph import Tensor
 from nnops.graph.spec import compatible
-from nnops.ops import calling, checks
-from nnops.ops.containers import Container, as_one_op, as_ops
-from nnops.ops.functions import as_activation
-from nnops.ops.record import built_in
+from nnops.module import (
+    Activation,
+    OpLike,
+    as_activation,
+    built_in,
+    calling,
+)
+from nnops.ops.containers import Branch, Container, as_one_op, as_ops
 
 _MERGES = ("concat", "sum", "mean", "product", "max", "none")
 _KERAS_MERGES = {"ave": "mean", "mul": "product"}
@@ -20,7 +24,7 @@ _KERAS_MERGES = {"ave": "mean", "mul": "product"}
 
 def checked_merge(mode: Any, what: str) -> str:
     mode = _KERAS_MERGES.get(mode, mode) if isinstance(mode, str) else mode
-    return "none" if mode is None else one_of(mode, _MERGES, what)
+    return "none" if mode is None else validate.one_of(mode, _MERGES, what)
 
 
 def merge(parts: Sequence[Any], mode: str, axis: int = -1) -> Any:
@@ -48,7 +52,7 @@ class Parallel(Container):
 
     def __init__(
         self,
-        ops: Iterable[Any],
+        ops: Iterable[OpLike],
         mode: str | None = "concat",
         axis: int = -1,
         name: str | None = None,
@@ -58,7 +62,7 @@ class Parallel(Container):
         self.mode = checked_merge(mode, "mode")
         if not self.ops:
             raise ArgumentError("Parallel needs at least one op")
-        if not checks.is_axis(axis):
+        if not validate.is_axis(axis):
             raise ArgumentError(f"axis must be one axis, got {axis!r}")
         self.axis = int(axis)
 
@@ -80,7 +84,11 @@ class Residual(Container):
     """
 
     def __init__(
-        self, op: Any, shortcut: Any = None, activation: Any = None, name: str | None = None
+        self,
+        op: Branch,
+        shortcut: Branch | None = None,
+        activation: Activation = None,
+        name: str | None = None,
     ) -> None:
         super().__init__(name)
         self.op = as_one_op(op)
@@ -108,7 +116,9 @@ class Switcher(Container):
     The first call builds both, and only the one for the mode runs.
     """
 
-    def __init__(self, training: Any, deploying: Any, name: str | None = None) -> None:
+    def __init__(
+        self, training: Branch | None, deploying: Branch | None, name: str | None = None
+    ) -> None:
         super().__init__(name)
         self.training = as_one_op(K.linear if training is None else training)
         self.deploying = as_one_op(K.linear if deploying is None else deploying)
@@ -116,7 +126,7 @@ class Switcher(Container):
     def _apply(self, X: Any, *, training: bool, **kwargs: Any) -> Any:
         chosen, other = (self.training, self.deploying)[:: 1 if training else -1]
         outputs = self._run(chosen, X, kwargs)
-        if other._record.output is None:
+        if other.output_shape is None:
             calling.evaluate(other, [X], self._taken_by(other, kwargs), not training)
         return outputs
 

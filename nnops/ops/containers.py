@@ -3,33 +3,39 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from nnops import validate
 from nnops.errors import DTypeError
 from nnops.graph.traversal import map_tensors
-from nnops.ops import checks, structure
-from nnops.ops.base import NNOps
-from nnops.ops.functions import as_op
-from nnops.ops.record import built_in
+from nnops.module import (
+    NNOps,
+    OpLike,
+    OutputLayout,
+    as_op,
+    built_in,
+    structure,
+    type_name,
+)
+from nnops.module.signature import Signature
+
+Branch = OpLike | list[Any] | tuple[Any, ...]  # a list stands for a `Sequence`
 
 
 class Container(NNOps):
     """An op that passes each keyword on to the children that take it."""
 
-    def _keywords(self) -> tuple[set[str], bool]:
+    def _keywords(self) -> Signature:
         if not type(self)._apply.__module__.startswith("nnops.ops."):
             return super()._keywords()  # a subclass with an `_apply` of its own
         found = [child._keywords() for child in self.children]
-        named = {keyword for names, _ in found for keyword in names}
-        return named - {"training"}, any(takes_any for _, takes_any in found)
-
-    def _takes_mode(self) -> bool:
-        return "training" in super()._keywords()[0]
+        named = {keyword for taken in found for keyword in taken.keywords} - {"training"}
+        return Signature(named, any(taken.any_keyword for taken in found))
 
     def _takes_many(self) -> bool:
         return True
 
     @staticmethod
     def _taken_by(op: NNOps, kwargs: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in kwargs.items() if op._accepts(key)}
+        return {key: value for key, value in kwargs.items() if op._keywords().accepts(key)}
 
     def _run(self, op: NNOps, X: Any, kwargs: dict[str, Any]) -> Any:
         return op(X, **self._taken_by(op, kwargs))
@@ -41,7 +47,7 @@ def as_ops(ops: Any) -> tuple[NNOps, ...]:
     return tuple(map(as_op, [ops] if callable(ops) else ops))
 
 
-def as_one_op(value: Any) -> NNOps:
+def as_one_op(value: Branch) -> NNOps:
     """An op or a function as an op, and a list of them as a `Sequence`."""
     return Sequence(value) if isinstance(value, list | tuple) else as_op(value)
 
@@ -53,10 +59,10 @@ class Sequence(Container):
     An index or a name gives one op; a slice gives a `Sequence` that shares its ops.
     """
 
-    def __init__(self, ops: Iterable[Any], debug: bool = False, name: str | None = None) -> None:
+    def __init__(self, ops: Iterable[OpLike], debug: bool = False, name: str | None = None) -> None:
         super().__init__(name)
         self.ops = as_ops(ops)
-        self.debug = checks.flag(debug, "debug")
+        self.debug = validate.flag(debug, "debug")
 
     def _apply(self, X: Any, **kwargs: Any) -> Any:
         for op in self.ops:
@@ -64,15 +70,15 @@ class Sequence(Container):
             if self.debug:
                 given, made = map_tensors(lambda tensor: tuple(tensor.shape), [before, X])
                 print(
-                    f"{self.name}/{structure.label(self, op)} ({op._type_name}): {given} -> {made}"
+                    f"{self.name}/{structure.label(self, op)} ({type_name(op)}): {given} -> {made}"
                 )
         return X
 
     def _takes_many(self) -> bool:
         return not self.ops or self.ops[0]._takes_many()
 
-    def _state_outputs(self) -> int:
-        return self.ops[-1]._state_outputs() if self.ops else 0
+    def _output_layout(self) -> OutputLayout:
+        return OutputLayout(states=self.ops[-1]._output_layout().states if self.ops else 0)
 
     def _transpose(self) -> "Sequence":
         return Sequence([op.T for op in reversed(self.ops)], self.debug)
@@ -83,7 +89,7 @@ class Sequence(Container):
     def __iter__(self) -> Iterator[NNOps]:
         return iter(self.ops)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | str | slice) -> Any:
         if isinstance(index, slice):
             return Sequence(self.ops[index], self.debug, self.name)
         if not isinstance(index, str):

@@ -5,14 +5,21 @@ from typing import Any
 import numpy as np
 
 from nnops import backend as K
-from nnops.backend.rnn_params import positive
-from nnops.backend.windows import CONV_PADS, Sizes, checked_sizes, one_of, per_axis
+from nnops import validate
+from nnops.backend.windows import CONV_PADS, Sizes, checked_sizes, per_axis
 from nnops.errors import ArgumentError
 from nnops.graph import Tensor, geometry
-from nnops.ops import checks
-from nnops.ops.base import NNOps
-from nnops.ops.functions import as_activation
-from nnops.ops.record import built_in
+from nnops.module import (
+    Activation,
+    Init,
+    NNOps,
+    Regularizer,
+    as_activation,
+    built_in,
+    check_init,
+    first_input,
+)
+from nnops.ops.inputs import check_input, input_features
 from nnops.roles import Bias, ConvKernel
 
 
@@ -24,14 +31,14 @@ class _Convolution(NNOps):
         strides: Sizes = 1,
         pad: str = "valid",
         dilation: Sizes = 1,
-        activation: Any = None,
-        W_init: Any = K.initializers.glorot_uniform,
-        b_init: Any = 0.0,
+        activation: Activation = None,
+        W_init: Init = K.initializers.glorot_uniform,
+        b_init: Init | None = 0.0,
         name: str | None = None,
         *,
-        W_regularizer: Any = None,
-        b_regularizer: Any = None,
-        activity_regularizer: Any = None,
+        W_regularizer: Regularizer = None,
+        b_regularizer: Regularizer = None,
+        activity_regularizer: Regularizer = None,
     ) -> None:
         super().__init__(
             name,
@@ -39,17 +46,17 @@ class _Convolution(NNOps):
             b_regularizer=b_regularizer,
             activity_regularizer=activity_regularizer,
         )
-        self.num_filters = positive(num_filters, "num_filters")
+        self.num_filters = validate.positive(num_filters, "num_filters")
         self.filter_size = checked_sizes(filter_size, "filter_size")
         self.strides = checked_sizes(strides, "strides")
         self.dilation = checked_sizes(dilation, "dilation")
-        self.pad = one_of(pad, CONV_PADS, "pad")
-        self.W_init = checks.spec(W_init, "W_init")
-        self.b_init = checks.spec(b_init, "b_init", optional=True)
+        self.pad = validate.one_of(pad, CONV_PADS, "pad")
+        self.W_init = check_init(W_init, "W_init")
+        self.b_init = check_init(b_init, "b_init", optional=True)
         self.activation = as_activation(activation)
 
     def _per_axis(self, argument: str) -> tuple[int, ...]:
-        return per_axis(getattr(self, argument), self._record.input, argument)
+        return per_axis(getattr(self, argument), first_input(self), argument)
 
     def _create(self, channels: tuple[int, int]) -> None:
         shape = (*self._per_axis("filter_size"), *channels)
@@ -63,7 +70,7 @@ class _Convolution(NNOps):
     def _tied(self, cls: type["_Convolution"], **options: Any) -> NNOps:
         windows = (self.filter_size, self.strides, self.pad, self.dilation)
         b_init = None if self.b_init is None else 0.0
-        return cls(self._features(), *windows, self.activation, self.W, b_init, **options)
+        return cls(input_features(self), *windows, self.activation, self.W, b_init, **options)
 
 
 @built_in()
@@ -75,10 +82,10 @@ class Conv(_Convolution):
     """
 
     def _initialize(self) -> None:
-        self._create((self._features(), self.num_filters))
+        self._create((input_features(self), self.num_filters))
 
     def _apply(self, X: Tensor) -> Tensor:
-        self._expect(X, self.W.ndim, self.W.shape[-2])
+        check_input(X, self.W.ndim, self.W.shape[-2])
         return self._finish(K.conv(X, self.W, self.strides, self.pad, self.dilation))
 
     def _transpose(self) -> NNOps:
@@ -107,15 +114,15 @@ class TransposeConv(_Convolution):
         strides: Sizes = 1,
         pad: str = "valid",
         dilation: Sizes = 1,
-        activation: Any = None,
-        W_init: Any = K.initializers.glorot_uniform,
-        b_init: Any = 0.0,
+        activation: Activation = None,
+        W_init: Init = K.initializers.glorot_uniform,
+        b_init: Init | None = 0.0,
         name: str | None = None,
         *,
         output_padding: Sizes | None = None,
-        W_regularizer: Any = None,
-        b_regularizer: Any = None,
-        activity_regularizer: Any = None,
+        W_regularizer: Regularizer = None,
+        b_regularizer: Regularizer = None,
+        activity_regularizer: Regularizer = None,
     ) -> None:
         super().__init__(
             *(num_filters, filter_size, strides, pad, dilation, activation, W_init, b_init, name),
@@ -131,10 +138,10 @@ class TransposeConv(_Convolution):
             raise ArgumentError(f"output_padding {output_padding} must be below strides {strides}")
 
     def _initialize(self) -> None:
-        self._create((self.num_filters, self._features()))
+        self._create((self.num_filters, input_features(self)))
 
     def _apply(self, X: Tensor) -> Tensor:
-        self._expect(X, self.W.ndim, self.W.shape[-1])
+        check_input(X, self.W.ndim, self.W.shape[-1])
         return self._finish(
             K.conv_transpose(X, self.W, self.strides, self.pad, self.dilation, self.output_padding)
         )

@@ -1,14 +1,10 @@
 """The fully connected op."""
 
-from typing import Any
-
 from nnops import backend as K
-from nnops.backend.rnn_params import positive
+from nnops import validate
 from nnops.graph import Tensor
-from nnops.ops import checks
-from nnops.ops.base import NNOps
-from nnops.ops.functions import as_activation
-from nnops.ops.record import built_in
+from nnops.module import Activation, Init, NNOps, Regularizer, as_activation, built_in, check_init
+from nnops.ops.inputs import check_input, input_features
 from nnops.roles import Bias, Weight
 
 
@@ -22,14 +18,14 @@ class Dense(NNOps):
     def __init__(
         self,
         num_units: int,
-        W_init: Any = K.initializers.glorot_uniform,
-        b_init: Any = 0.0,
-        activation: Any = None,
+        W_init: Init = K.initializers.glorot_uniform,
+        b_init: Init | None = 0.0,
+        activation: Activation = None,
         name: str | None = None,
         *,
-        W_regularizer: Any = None,
-        b_regularizer: Any = None,
-        activity_regularizer: Any = None,
+        W_regularizer: Regularizer = None,
+        b_regularizer: Regularizer = None,
+        activity_regularizer: Regularizer = None,
     ) -> None:
         super().__init__(
             name,
@@ -37,20 +33,20 @@ class Dense(NNOps):
             b_regularizer=b_regularizer,
             activity_regularizer=activity_regularizer,
         )
-        self.num_units = positive(num_units, "num_units")
-        self.W_init = checks.spec(W_init, "W_init")
-        self.b_init = checks.spec(b_init, "b_init", optional=True)
+        self.num_units = validate.positive(num_units, "num_units")
+        self.W_init = check_init(W_init, "W_init")
+        self.b_init = check_init(b_init, "b_init", optional=True)
         self.activation = as_activation(activation)
 
     def _initialize(self) -> None:
         self.config.create_params(
-            self.W_init, (self._features(), self.num_units), "W", roles=Weight
+            self.W_init, (input_features(self), self.num_units), "W", roles=Weight
         )
         if self.b_init is not None:
             self.config.create_params(self.b_init, (self.num_units,), "b", roles=Bias)
 
     def _apply(self, X: Tensor) -> Tensor:
-        self._expect(X, features=self.W.shape[0])
+        check_input(X, features=self.W.shape[0])
         product = K.dot(X, self.W)
         return self.activation(product + self.b if "b" in self.config else product)
 

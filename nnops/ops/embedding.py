@@ -1,15 +1,11 @@
 """The look-up table."""
 
-from typing import Any
-
 from nnops import backend as K
-from nnops.backend.rnn_params import positive
+from nnops import validate
 from nnops.errors import DTypeError
 from nnops.graph import Tensor, apply
-from nnops.ops import checks
-from nnops.ops.base import NNOps
+from nnops.module import Init, NNOps, Regularizer, built_in, check_init, first_input
 from nnops.ops.dense import Dense
-from nnops.ops.record import built_in
 from nnops.roles import EmbeddingWeight
 
 
@@ -24,21 +20,21 @@ class Embedding(NNOps):
         self,
         input_size: int,
         output_size: int,
-        W_init: Any = K.initializers.uniform,
+        W_init: Init = K.initializers.uniform,
         name: str | None = None,
         *,
-        W_regularizer: Any = None,
-        activity_regularizer: Any = None,
+        W_regularizer: Regularizer = None,
+        activity_regularizer: Regularizer = None,
     ) -> None:
         super().__init__(
             name, W_regularizer=W_regularizer, activity_regularizer=activity_regularizer
         )
-        self.input_size = positive(input_size, "input_size")
-        self.output_size = positive(output_size, "output_size")
-        self.W_init = checks.spec(W_init, "W_init")
+        self.input_size = validate.positive(input_size, "input_size")
+        self.output_size = validate.positive(output_size, "output_size")
+        self.W_init = check_init(W_init, "W_init")
 
     def _initialize(self) -> None:
-        _check_ids(self._record.input)
+        _check_ids(first_input(self))
         shape = (self.input_size, self.output_size)
         self.config.create_params(self.W_init, shape, "W", roles=EmbeddingWeight)
 

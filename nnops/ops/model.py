@@ -9,10 +9,16 @@ from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph import Tensor
 from nnops.graph.spec import compatible
 from nnops.graph.traversal import leaves, map_tensors
-from nnops.ops import calling, structure
-from nnops.ops.base import NNOps
-from nnops.ops.record import built_in
-from nnops.ops.trace import Call, Ref, Trace, fill
+from nnops.module import (
+    NNOps,
+    arguments_of,
+    built_in,
+    calling,
+    structure,
+)
+from nnops.module.parts import Parts
+from nnops.module.signature import gathered
+from nnops.module.trace import Call, Ref, Trace, fill, reached_by
 
 
 @built_in()
@@ -35,27 +41,28 @@ class Model(NNOps):
             raise ArgumentError(f"{name or 'Model'} {error}") from None
         layout = map_tensors(lambda tensor: Ref(fed.index(tensor)), inputs)
         self._adopt(layout, graph, name)
-        self._record.input, self._record.output = calling.stand_ins([inputs, outputs])
+        calling.mark_built(self, inputs, outputs)
         vars(self)["_symbolic"] = (inputs, outputs)
 
     def _adopt(self, layout: Any, graph: Trace, name: str | None) -> None:
         if self._is_described_by_graph():
-            self._record.arguments = {"layout": layout, "graph": graph, "name": name}
+            arguments_of(self).clear()
+            arguments_of(self).update(layout=layout, graph=graph, name=name)
         super().__init__(name)
         self.layout, self.graph = layout, graph
-        calling.adopt(self, graph.steps)
+        structure.adopt(self, reached_by(graph.steps))
 
     @classmethod
     def _is_described_by_graph(cls) -> bool:
         """A subclass with its own `__init__` is described by that one's arguments instead."""
         return cls.__init__ is Model.__init__
 
-    def _swap_parts(self, slots: dict[str, Any], called: list[NNOps], attached: list[Any]) -> None:
+    def _swap_parts(self, saved: Parts) -> None:
         """Make the graph use a file's ops and variables for those that `__init__` just made."""
-        own = {**structure.child_slots(self), **structure.variable_slots(self)}
-        swaps = {id(held): slots.get(path, held) for path, held in own.items()}
-        for made, saved in (self._record.called, called), (self._record.attached, attached):
-            swaps |= zip(map(id, made), saved, strict=False)
+        own = Parts.of(self)
+        swaps: dict[int, Any] = {id(x): saved.slots.get(path, x) for path, x in own.slots.items()}
+        swaps |= zip(map(id, own.called), saved.called, strict=False)
+        swaps |= zip(map(id, own.attached), saved.attached, strict=False)
         self.graph.steps = [
             replace(step, op=swaps.get(id(step.op), step.op))
             if isinstance(step, Call)
@@ -77,7 +84,7 @@ class Model(NNOps):
     @functools.cached_property
     def _symbolic(self) -> tuple[Any, Any]:
         fed = self.graph.placeholders()
-        return fill(self.layout, fed), self.graph.replay(fed)
+        return fill(self.layout, fed), calling.replay(self.graph, fed)
 
     @property
     def inputs(self) -> Any:
@@ -88,7 +95,7 @@ class Model(NNOps):
         return self._symbolic[1]
 
     def __call__(self, X: Any, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
-        return super().__call__(calling.gathered(X, args, self.layout), training=training, **kwargs)
+        return super().__call__(gathered(X, args, self.layout), training=training, **kwargs)
 
     def _takes_many(self) -> bool:
         return not isinstance(self.layout, Ref)
@@ -105,7 +112,8 @@ class Model(NNOps):
                 raise ShapeError(f"expects input {position} of shape {spec.shape}, got {x.shape}")
             if x.dtype.kind == "f" and spec.dtype.kind != "f":
                 raise DTypeError(f"expects input {position} of {spec.dtype}, got {x.dtype}")
-        return self.graph.replay([K.cast(x, s.dtype) for x, s in zip(given, specs, strict=True)])
+        inputs = [K.cast(x, spec.dtype) for x, spec in zip(given, specs, strict=True)]
+        return calling.replay(self.graph, inputs)
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()

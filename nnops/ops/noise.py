@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from nnops import backend as K
+from nnops import validate
 from nnops.backend.random import check_dropout_level, noise_sizes
-from nnops.backend.windows import one_of
 from nnops.graph import Tensor
 from nnops.graph.compose import as_float
-from nnops.graph.spec import is_integer
-from nnops.ops import calling, checks
-from nnops.ops.base import NNOps
-from nnops.ops.record import built_in
+from nnops.module import (
+    NNOps,
+    built_in,
+)
+from nnops.module.state import own_stream
 
 NoiseShape = Sequence[int | None] | None
 
@@ -19,15 +20,15 @@ NoiseShape = Sequence[int | None] | None
 class _Random(NNOps):
     def _configure(self, noise_shape: NoiseShape, seed: int | None) -> None:
         if noise_shape is not None:
-            noise_shape = checks.entries(noise_shape, _is_size, "noise_shape", "a size or None")
-        self.noise_shape, self.seed = noise_shape, checks.seed(seed)
+            noise_shape = validate.entries(noise_shape, _is_size, "noise_shape", "a size or None")
+        self.noise_shape, self.seed = noise_shape, validate.seed(seed)
 
     def _initialize(self) -> None:
-        calling.own_stream(self, self.seed)
+        own_stream(self, self.seed)
 
 
 def _is_size(value: Any) -> bool:
-    return value is None or (is_integer(value) and 0 < value < 2**63)
+    return value is None or (validate.is_integer(value) and 0 < value < 2**63)
 
 
 @built_in()
@@ -71,8 +72,8 @@ class Noise(_Random):
         name: str | None = None,
     ) -> None:
         super().__init__(name)
-        self.level = checks.number(level, "level")
-        self.distribution = one_of(distribution, ("normal", "uniform"), "distribution")
+        self.level = validate.number(level, "level")
+        self.distribution = validate.one_of(distribution, ("normal", "uniform"), "distribution")
         self._configure(noise_shape, seed)
 
     def _apply(self, X: Tensor) -> Tensor:

@@ -4,26 +4,40 @@ import math
 from typing import Any
 
 from nnops import backend as K
-from nnops import roles
+from nnops import roles, validate
 from nnops.errors import ShapeError
 from nnops.graph import Tensor
 from nnops.graph.compose import as_float
 from nnops.graph.mode import pinned_mode
 from nnops.graph.spec import as_axes, compatible
-from nnops.ops import checks
-from nnops.ops.base import NNOps
-from nnops.ops.functions import as_activation
-from nnops.ops.record import built_in
+from nnops.module import (
+    Activation,
+    Init,
+    NNOps,
+    Regularizer,
+    arguments_of,
+    as_activation,
+    built_in,
+    check_init,
+    first_input,
+)
+from nnops.ops.inputs import check_input
 
 
 class _Normalization(NNOps):
     """`activation((X - mean) * (gamma / sqrt(variance + epsilon)) + beta)`."""
 
-    def _configure(self, activation: Any, epsilon: float, gamma_init: Any, beta_init: Any) -> None:
+    def _configure(
+        self,
+        activation: Activation,
+        epsilon: float,
+        gamma_init: Init | None,
+        beta_init: Init | None,
+    ) -> None:
         self.activation = as_activation(activation)
-        self.epsilon = checks.number(epsilon, "epsilon")
-        self.gamma_init = checks.spec(gamma_init, "gamma_init", optional=True)
-        self.beta_init = checks.spec(beta_init, "beta_init", optional=True)
+        self.epsilon = validate.number(epsilon, "epsilon")
+        self.gamma_init = check_init(gamma_init, "gamma_init", optional=True)
+        self.beta_init = check_init(beta_init, "beta_init", optional=True)
 
     def _parameter_axes(self, rank: int) -> tuple[int, ...]:
         """The axes of the input along which the parameters vary."""
@@ -66,7 +80,7 @@ class _Normalization(NNOps):
         inits = {"gamma_init": 1.0, "beta_init": 0.0}
         fresh = {key: None if getattr(self, key) is None else new for key, new in inits.items()}
         unnamed = dict.fromkeys(("name", "W_regularizer", "b_regularizer", "activity_regularizer"))
-        return self._from_arguments({**self._arguments(), **fresh, **unnamed})
+        return self._from_arguments(arguments_of(self) | fresh | unnamed)
 
 
 def _moments(X: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
@@ -90,16 +104,16 @@ class BatchNorm(_Normalization):
     def __init__(
         self,
         axes: Any = "auto",
-        activation: Any = None,
+        activation: Activation = None,
         momentum: float = 0.99,
         epsilon: float = 1e-3,
-        gamma_init: Any = 1.0,
-        beta_init: Any = 0.0,
+        gamma_init: Init | None = 1.0,
+        beta_init: Init | None = 0.0,
         name: str | None = None,
         *,
-        W_regularizer: Any = None,
-        b_regularizer: Any = None,
-        activity_regularizer: Any = None,
+        W_regularizer: Regularizer = None,
+        b_regularizer: Regularizer = None,
+        activity_regularizer: Regularizer = None,
     ) -> None:
         super().__init__(
             name,
@@ -107,8 +121,10 @@ class BatchNorm(_Normalization):
             b_regularizer=b_regularizer,
             activity_regularizer=activity_regularizer,
         )
-        self.axes = axes if isinstance(axes, str) and axes == "auto" else checks.axes(axes, "axes")
-        self.momentum = checks.number(momentum, "momentum", high=1.0)
+        self.axes = (
+            axes if isinstance(axes, str) and axes == "auto" else validate.axes(axes, "axes")
+        )
+        self.momentum = validate.number(momentum, "momentum", high=1.0)
         self._configure(activation, epsilon, gamma_init, beta_init)
 
     def _reduced_axes(self, rank: int) -> tuple[int, ...]:
@@ -118,7 +134,7 @@ class BatchNorm(_Normalization):
         return tuple(axis for axis in range(rank) if axis not in self._reduced_axes(rank))
 
     def _initialize(self) -> None:
-        self._expect(self._record.input)
+        check_input(first_input(self))
         self._create(roles.BatchNormScale, roles.BatchNormShift)
         shape = self._sizes(self.input_shape)
         self.config.create_params(0.0, shape, "moving_mean", roles=roles.BatchNormMean)
@@ -154,15 +170,15 @@ class LayerNorm(_Normalization):
     def __init__(
         self,
         axes: Any = -1,
-        activation: Any = None,
+        activation: Activation = None,
         epsilon: float = 1e-3,
-        gamma_init: Any = 1.0,
-        beta_init: Any = 0.0,
+        gamma_init: Init | None = 1.0,
+        beta_init: Init | None = 0.0,
         name: str | None = None,
         *,
-        W_regularizer: Any = None,
-        b_regularizer: Any = None,
-        activity_regularizer: Any = None,
+        W_regularizer: Regularizer = None,
+        b_regularizer: Regularizer = None,
+        activity_regularizer: Regularizer = None,
     ) -> None:
         super().__init__(
             name,
@@ -170,7 +186,7 @@ class LayerNorm(_Normalization):
             b_regularizer=b_regularizer,
             activity_regularizer=activity_regularizer,
         )
-        self.axes = checks.axes(axes, "axes")
+        self.axes = validate.axes(axes, "axes")
         self._configure(activation, epsilon, gamma_init, beta_init)
 
     def _parameter_axes(self, rank: int) -> tuple[int, ...]:

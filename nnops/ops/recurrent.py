@@ -3,19 +3,28 @@
 from typing import Any
 
 from nnops import backend as K
+from nnops import validate
 from nnops.backend import rnn_params
 from nnops.backend.random import check_dropout_level
 from nnops.backend.rnn import Stack
-from nnops.backend.rnn_params import positive
 from nnops.errors import ArgumentError
 from nnops.graph import Spec, Tensor, Variable, apply
 from nnops.graph.arguments import defaults
 from nnops.graph.spec import BOOL
-from nnops.ops import calling, checks
-from nnops.ops.base import NNOps
-from nnops.ops.functions import as_regularizer
-from nnops.ops.record import built_in, is_built_in
-from nnops.ops.registry import create_state
+from nnops.module import (
+    Init,
+    NNOps,
+    OutputLayout,
+    Regularizer,
+    arguments_of,
+    built_in,
+    check_init,
+)
+from nnops.module.functions import as_regularizer
+from nnops.module.parameters import create_state
+from nnops.module.registry import is_built_in
+from nnops.module.state import own_stream
+from nnops.ops.inputs import check_input, input_features
 from nnops.roles import Bias, CarriedState, InitialState, Weight
 
 _MAX_LAYERS = 1024
@@ -37,8 +46,8 @@ class CudnnRNN(NNOps):
     def __init__(
         self,
         num_units: int,
-        W_init: Any = K.initializers.glorot_uniform,
-        b_init: Any = 0.0,
+        W_init: Init = K.initializers.glorot_uniform,
+        b_init: Init | None = 0.0,
         rnn_mode: str = "lstm",
         num_layers: int = 1,
         skip_input: bool = False,
@@ -49,14 +58,14 @@ class CudnnRNN(NNOps):
         go_backwards: bool = False,
         time_major: bool = False,
         stateful: bool = False,
-        h0_init: Any = None,
-        c0_init: Any = None,
+        h0_init: Init | None = None,
+        c0_init: Init | None = None,
         name: str | None = None,
         *,
-        W_regularizer: Any = None,
-        R_regularizer: Any = None,
-        b_regularizer: Any = None,
-        activity_regularizer: Any = None,
+        W_regularizer: Regularizer = None,
+        R_regularizer: Regularizer = None,
+        b_regularizer: Regularizer = None,
+        activity_regularizer: Regularizer = None,
     ) -> None:
         super().__init__(
             name,
@@ -65,20 +74,20 @@ class CudnnRNN(NNOps):
             activity_regularizer=activity_regularizer,
         )
         self.R_regularizer = as_regularizer(R_regularizer)
-        self.num_units = positive(num_units, "num_units")
+        self.num_units = validate.positive(num_units, "num_units")
         self.rnn_mode = rnn_params.check_mode(rnn_mode)
-        self.num_layers = positive(num_layers, "num_layers")
-        self.W_init = checks.spec(W_init, "W_init")
-        self.b_init = checks.spec(b_init, "b_init", optional=True)
-        self.h0_init = checks.spec(h0_init, "h0_init", optional=True)
-        self.c0_init = checks.spec(c0_init, "c0_init", optional=True)
-        self.skip_input = checks.flag(skip_input, "skip_input")
-        self.is_bidirectional = checks.flag(is_bidirectional, "is_bidirectional")
-        self.return_states = checks.flag(return_states, "return_states")
-        self.return_sequences = checks.flag(return_sequences, "return_sequences")
-        self.go_backwards = checks.flag(go_backwards, "go_backwards")
-        self.time_major = checks.flag(time_major, "time_major")
-        self.stateful = checks.flag(stateful, "stateful")
+        self.num_layers = validate.positive(num_layers, "num_layers")
+        self.W_init = check_init(W_init, "W_init")
+        self.b_init = check_init(b_init, "b_init", optional=True)
+        self.h0_init = check_init(h0_init, "h0_init", optional=True)
+        self.c0_init = check_init(c0_init, "c0_init", optional=True)
+        self.skip_input = validate.flag(skip_input, "skip_input")
+        self.is_bidirectional = validate.flag(is_bidirectional, "is_bidirectional")
+        self.return_states = validate.flag(return_states, "return_states")
+        self.return_sequences = validate.flag(return_sequences, "return_sequences")
+        self.go_backwards = validate.flag(go_backwards, "go_backwards")
+        self.time_major = validate.flag(time_major, "time_major")
+        self.stateful = validate.flag(stateful, "stateful")
         self.dropout = check_dropout_level(dropout)
         if self.num_layers > _MAX_LAYERS:
             raise ArgumentError(f"num_layers must be at most {_MAX_LAYERS}, got {num_layers}")
@@ -105,7 +114,7 @@ class CudnnRNN(NNOps):
         return [state for state in states if isinstance(state, Variable)]
 
     def _slots(self) -> tuple[list[rnn_params.Slot], list[rnn_params.Slot]]:
-        sizes = (self._features(rank=3), self.num_units, self.num_layers, self.rnn_mode)
+        sizes = (input_features(self, rank=3), self.num_units, self.num_layers, self.rnn_mode)
         return rnn_params.layout(*sizes, self.skip_input, self.is_bidirectional)
 
     def _state_names(self) -> str:
@@ -128,13 +137,13 @@ class CudnnRNN(NNOps):
                     self, f"carried_{name}", Spec((rows, None, self.num_units), dtype), CarriedState
                 )
         if self.dropout and self.num_layers > 1:
-            calling.own_stream(self)
+            own_stream(self)
         if self.stateful and (self.h0_init is not None or self.c0_init is not None):
             create_state(self, "carried_rows", Spec((None,), BOOL), CarriedState)
 
     def _apply(self, X: Tensor, h0: Any = None, c0: Any = None, lengths: Any = None) -> Any:
-        weights, width = self.weights, self._features()
-        self._expect(X, rank=3, features=width)
+        weights, width = self.weights, input_features(self)
+        check_input(X, rank=3, features=width)
         x = K.cast(K.swapaxes(X, 0, 1) if self.time_major else X, weights[0].dtype)
         x = x if x.shape[2] else K.reshape(x, (*K.shape(x)[:2], width))
         x = K.reverse_sequence(x, lengths) if self.go_backwards else x
@@ -183,11 +192,9 @@ class CudnnRNN(NNOps):
             updates.append((self.carried_rows, K.ones(K.shape(last[0])[1], BOOL)))
         return updates
 
-    def _state_outputs(self) -> int:
-        return len(self._state_names()) if self.return_states else 0
-
-    def _batch_size(self, output: Tensor) -> Any:
-        return K.shape(output)[int(self.time_major and self.return_sequences)]
+    def _output_layout(self) -> OutputLayout:
+        states = len(self._state_names()) if self.return_states else 0
+        return OutputLayout(int(self.time_major and self.return_sequences), states)
 
 
 class _FixedMode(CudnnRNN):
@@ -196,8 +203,8 @@ class _FixedMode(CudnnRNN):
     def __init__(
         self,
         num_units: int,
-        W_init: Any = K.initializers.glorot_uniform,
-        b_init: Any = 0.0,
+        W_init: Init = K.initializers.glorot_uniform,
+        b_init: Init | None = 0.0,
         **options: Any,
     ) -> None:
         if "rnn_mode" in options:
@@ -206,8 +213,10 @@ class _FixedMode(CudnnRNN):
             )
         # Every argument is stored, defaults included, so that no later default can change a file.
         if is_built_in(self):
-            self._record.arguments = {**defaults(CudnnRNN), **self._record.arguments}
-            del self._record.arguments["rnn_mode"]
+            given = arguments_of(self)
+            arguments = defaults(CudnnRNN) | given
+            given.clear()
+            given.update((key, value) for key, value in arguments.items() if key != "rnn_mode")
         super().__init__(num_units, W_init, b_init, self._mode, **options)
 
 

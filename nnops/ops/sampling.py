@@ -1,13 +1,18 @@
 """Ops that shrink or stretch the spatial axes of sequences and images."""
 
 from nnops import backend as K
+from nnops import validate
 from nnops.backend import windows
-from nnops.backend.windows import Sizes, checked_sizes, one_of, per_axis
+from nnops.backend.windows import Sizes, checked_sizes, per_axis
 from nnops.errors import UnsupportedError
 from nnops.graph import Tensor, geometry
 from nnops.graph.compose import as_float
-from nnops.ops.base import NNOps
-from nnops.ops.record import built_in
+from nnops.module import (
+    NNOps,
+    built_in,
+    first_input,
+    place,
+)
 
 _MOST_CROPPED = -(2**31) + 1
 
@@ -30,14 +35,14 @@ class Pool(NNOps):
         super().__init__(name)
         self.pool_size = checked_sizes(pool_size, "pool_size")
         self.strides = None if strides is None else checked_sizes(strides, "strides")
-        self.pad = one_of(pad, windows.POOL_PADS, "pad")
-        self.mode = one_of(mode, windows.POOL_MODES, "mode")
+        self.pad = validate.one_of(pad, windows.POOL_PADS, "pad")
+        self.mode = validate.one_of(mode, windows.POOL_MODES, "mode")
 
     def _apply(self, X: Tensor) -> Tensor:
         return K.pool(X, self.pool_size, self.strides, self.pad, self.mode)
 
     def _transpose(self) -> "Upsample":
-        X = self._record.input
+        X = first_input(self)
         spans = per_axis(self.pool_size, X, "pool_size")
         strides = per_axis(self.strides or self.pool_size, X, "strides")
         missing = []
@@ -64,7 +69,7 @@ class Upsample(NNOps):
     ) -> None:
         super().__init__(name)
         self.size = checked_sizes(size, "size")
-        self.mode = one_of(mode, ("nearest", "linear"), "mode")
+        self.mode = validate.one_of(mode, ("nearest", "linear"), "mode")
         self.output_padding = checked_sizes(output_padding, "output_padding", _MOST_CROPPED)
 
     def _apply(self, X: Tensor) -> Tensor:
@@ -75,11 +80,11 @@ class Upsample(NNOps):
         return windows.resize_ends(X, [(0, extra) for extra in extras])
 
     def _transpose(self) -> Pool:
-        X = self._record.input
+        X = first_input(self)
         extras = per_axis(self.output_padding, X, "output_padding", _MOST_CROPPED)
         parts = [e / n for e, n in zip(extras, per_axis(self.size, X, "size"), strict=True)]
         if min(parts) * max(parts) < 0 or max(map(abs, parts)) >= 1:
-            raise UnsupportedError(f"{self._place()} has no transpose for output_padding={extras}")
+            raise UnsupportedError(f"{place(self)} has no transpose for output_padding={extras}")
         return Pool(self.size, pad="same" if min(extras) < 0 else "valid", mode="avg")
 
 

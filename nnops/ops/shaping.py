@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from nnops import backend as K
-from nnops.backend.rnn_params import positive
+from nnops import validate
 from nnops.errors import ArgumentError, ShapeError, UnsupportedError
 from nnops.graph import Tensor
-from nnops.graph.spec import as_axes, as_axis, element_count, is_integer
-from nnops.ops import checks
-from nnops.ops.base import NNOps
-from nnops.ops.record import built_in
+from nnops.graph.spec import as_axes, as_axis, element_count
+from nnops.module import (
+    NNOps,
+    built_in,
+    place,
+)
 
 
 @built_in()
@@ -20,7 +22,7 @@ class Flatten(NNOps):
 
     def __init__(self, outdim: int = 2, name: str | None = None) -> None:
         super().__init__(name)
-        self.outdim = positive(outdim, "outdim")
+        self.outdim = validate.positive(outdim, "outdim")
 
     def _apply(self, X: Tensor) -> Tensor:
         return K.flatten(X, self.outdim)
@@ -39,7 +41,7 @@ class Reshape(NNOps):
 
     def __init__(self, shape: Sequence[Any], name: str | None = None) -> None:
         super().__init__(name)
-        listed = checks.entries(shape, _is_size, "shape", "a size, -1, None or [axis]")
+        listed = validate.entries(shape, _is_size, "shape", "a size, -1, None or [axis]")
         self.shape = tuple([int(n[0])] if isinstance(n, list | tuple) else n for n in listed)
         if self.shape.count(-1) > 1:
             raise ArgumentError(f"shape can hold only one -1, got {shape!r}")
@@ -59,7 +61,7 @@ class Reshape(NNOps):
             # Leaving the copied axes out keeps the size static, and defined for an empty batch.
             left = math.prod(n for axis, n in enumerate(sizes) if axis not in copied.values())
             fixed = math.prod(abs(n) for n in self.shape if isinstance(n, int))
-            if is_integer(left) and left % fixed:
+            if validate.is_integer(left) and left % fixed:
                 raise ShapeError(f"cannot turn shape {X.shape} into {self.shape}")
             target[self.shape.index(-1)] = left // fixed
         elif not copied and -1 not in self.shape and element_count(X.shape) != math.prod(target):
@@ -76,8 +78,8 @@ class Reshape(NNOps):
 
 def _is_size(entry: Any) -> bool:
     if isinstance(entry, list | tuple):
-        return len(entry) == 1 and checks.is_axis(entry[0])
-    return entry is None or (is_integer(entry) and (entry == -1 or 0 < entry < 2**63))
+        return len(entry) == 1 and validate.is_axis(entry[0])
+    return entry is None or (validate.is_integer(entry) and (entry == -1 or 0 < entry < 2**63))
 
 
 def _reshape_back(op: NNOps, kept: dict[int, int]) -> Reshape:
@@ -85,7 +87,7 @@ def _reshape_back(op: NNOps, kept: dict[int, int]) -> Reshape:
     shape = [[kept[i]] if i in kept else size or -1 for i, size in enumerate(op.input_shape)]
     if shape.count(-1) > 1:
         raise UnsupportedError(
-            f"{op._place()} has no transpose: it merges several unknown axes of {op.input_shape}"
+            f"{place(op)} has no transpose: it merges several unknown axes of {op.input_shape}"
         )
     if shape and 0 not in kept and -1 not in shape:
         shape[0] = -1  # so that any batch size will do
@@ -101,7 +103,7 @@ class Dimshuffle(NNOps):
 
     def __init__(self, pattern: Sequence[int | str], name: str | None = None) -> None:
         super().__init__(name)
-        self.pattern = checks.entries(pattern, _is_place, "pattern", 'an axis or "x"')
+        self.pattern = validate.entries(pattern, _is_place, "pattern", 'an axis or "x"')
         axes = [entry for entry in self.pattern if entry != "x"]
         if len(set(axes)) != len(axes):
             raise ArgumentError(f"pattern names an axis twice: {pattern!r}")
@@ -126,7 +128,7 @@ class Dimshuffle(NNOps):
 
 
 def _is_place(entry: Any) -> bool:
-    return entry == "x" if isinstance(entry, str) else checks.is_axis(entry)
+    return entry == "x" if isinstance(entry, str) else validate.is_axis(entry)
 
 
 @built_in()
@@ -135,7 +137,7 @@ class Squeeze(NNOps):
 
     def __init__(self, axis: int | Sequence[int] = -1, name: str | None = None) -> None:
         super().__init__(name)
-        self.axis = checks.axes(axis, "axis")
+        self.axis = validate.axes(axis, "axis")
 
     def _apply(self, X: Tensor) -> Tensor:
         return K.squeeze(X, self.axis)

@@ -4,15 +4,23 @@ import copy
 from typing import Any
 
 from nnops import backend as K
+from nnops import validate
 from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph import Tensor, as_tensor
 from nnops.graph.spec import compatible
 from nnops.graph.traversal import map_tensors, tensors_in
-from nnops.ops import checks, structure
+from nnops.module import (
+    OutputLayout,
+    arguments_of,
+    built_in,
+    structure,
+    type_name,
+)
+from nnops.module.registry import is_built_in
+from nnops.module.signature import BATCH_KEYWORDS, DATA_KEYWORDS, Signature
 from nnops.ops.branches import checked_merge, merge
-from nnops.ops.calling import BATCH_KEYWORDS
-from nnops.ops.containers import Container, as_one_op
-from nnops.ops.record import built_in, is_built_in
+from nnops.ops.containers import Branch, Container, as_one_op
+from nnops.ops.inputs import check_input
 
 
 @built_in()
@@ -23,14 +31,14 @@ class TimeDistributed(Container):
     takes its lengths from `inner_lengths [B, T]`, and returns states as `[layers*dirs, B, T, H]`.
     """
 
-    def __init__(self, op: Any, name: str | None = None) -> None:
+    def __init__(self, op: Branch, name: str | None = None) -> None:
         super().__init__(name)
         self.op = as_one_op(op)
 
-    def _keywords(self) -> tuple[set[str], bool]:
-        named, takes_any = super()._keywords()
-        inner = {"inner_lengths"} if "lengths" in named else set()
-        return (named - {*BATCH_KEYWORDS, "inner_lengths"}) | inner, takes_any
+    def _keywords(self) -> Signature:
+        taken = super()._keywords()
+        inner = {"inner_lengths"} if "lengths" in taken.keywords else set()
+        return Signature(set(taken.keywords).difference(DATA_KEYWORDS) | inner, taken.any_keyword)
 
     def _takes_many(self) -> bool:
         return self.op._takes_many()
@@ -55,7 +63,7 @@ class TimeDistributed(Container):
             kwargs["lengths"] = folded(as_tensor(inner_lengths), "inner_lengths")
         rows = map_tensors(folded, X)
         outputs = self._run(self.op, rows, kwargs)
-        if count := self.op._state_outputs():
+        if count := self.op._output_layout().states:
             states = [unfolded(state, axis=1) for state in outputs[-count:]]
             return (*map(unfolded, outputs[:-count]), *states)
         return map_tensors(unfolded, outputs)
@@ -76,9 +84,9 @@ class Bidirectional(Container):
 
     def __init__(
         self,
-        op: Any,
+        op: Branch,
         merge_mode: str | None = "concat",
-        backward: Any = None,
+        backward: Branch | None = None,
         name: str | None = None,
         *,
         time_major: bool | None = None,
@@ -87,14 +95,14 @@ class Bidirectional(Container):
         self.merge_mode = checked_merge(merge_mode, "merge_mode")
         self.forward = as_one_op(op)
         if is_built_in(self):
-            self._record.arguments["op"] = self.forward
+            arguments_of(self)["op"] = self.forward
         self.backward = copy.deepcopy(self.forward) if backward is None else as_one_op(backward)
-        if backward is None and self.forward.name != self.forward._type_name:
+        if backward is None and self.forward.name != type_name(self.forward):
             self.backward.name += "_backward"
         if time_major is None:
             inside = structure.walk(self.forward)
             time_major = any(getattr(member, "time_major", False) is True for member in inside)
-        self.time_major = checks.flag(time_major, "time_major")
+        self.time_major = validate.flag(time_major, "time_major")
         if getattr(self.forward, "is_bidirectional", False) is True:
             raise ArgumentError("Bidirectional needs a one-way op; drop is_bidirectional=True")
         for option in ("go_backwards", "time_major", "return_sequences", "return_states"):
@@ -109,11 +117,11 @@ class Bidirectional(Container):
     def _takes_many(self) -> bool:
         return False
 
-    def _state_outputs(self) -> int:
-        return self.forward._state_outputs()
+    def _output_layout(self) -> OutputLayout:
+        return OutputLayout(states=self.forward._output_layout().states)
 
     def _apply(self, X: Tensor, **kwargs: Any) -> Any:
-        self._expect(X, rank=3)
+        check_input(X, rank=3)
         lengths = kwargs.get("lengths")
         ahead = self._one_way(0, X, kwargs)
         behind = self._one_way(1, self._reversed(X, lengths), kwargs)

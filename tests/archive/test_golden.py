@@ -16,7 +16,7 @@ from nnops import nnet as N
 from nnops.archive.writer import OPTIMIZERS
 from nnops.graph import PRIMITIVES
 from nnops.graph.arguments import defaults
-from nnops.ops.record import BUILT_IN
+from nnops.module.registry import BUILT_IN
 from nnops.roles import BUILT_IN as ROLES
 
 RECORDED = json.loads(DIGESTS.read_text())

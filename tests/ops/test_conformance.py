@@ -15,8 +15,8 @@ from nnops import backend as K
 from nnops import nnet as N
 from nnops.graph.spec import covers
 from nnops.graph.traversal import leaves
-from nnops.ops import structure
-from nnops.ops.record import BUILT_IN
+from nnops.module import structure
+from nnops.module.registry import BUILT_IN
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 

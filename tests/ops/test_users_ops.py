@@ -14,7 +14,7 @@ import nnops
 from nnops import backend as K
 from nnops import nnet as N
 from nnops.graph.traversal import leaves, map_leaves
-from nnops.ops import structure
+from nnops.module import structure
 from nnops.roles import CarriedState, Weight
 
 X, OTHER = randn(4, 6, 3), randn(3, 9, 3, seed=1)

@@ -1,13 +1,26 @@
-"""Forgetting carried state. The role decides what that is, so a trace needs no code."""
+"""An op's random stream, and its carried state. Roles mark both, so a trace needs no code."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from nnops import backend as K
+from nnops.backend.random import stream_start
 from nnops.errors import OutOfRangeError
 from nnops.graph import Variable
-from nnops.roles import CarriedState, has_roles
+from nnops.module.op import Op
+from nnops.module.parameters import Config
+from nnops.roles import CarriedState, RandomState, has_roles
+
+
+def own_stream(op: Op, seed: int | None = None) -> Variable:
+    """The variable behind `op`'s random draws, made at first use."""
+    config = Config(op)
+    if "random_state" not in config:
+        config.create_params(
+            lambda _: stream_start(seed), (2,), "random_state", roles=RandomState, dtype="int64"
+        )
+    return cast(Variable, config["random_state"])
 
 
 def reset(variables: list[Variable], rows: Any, place: str) -> None:

@@ -1,23 +1,23 @@
 """A graph as data: a list of primitives and op calls that can be replayed on new inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from nnops.errors import ArgumentError, ShapeError
+from nnops.errors import ArgumentError
 from nnops.graph import Spec, Tensor, Variable, apply, make_placeholder
-from nnops.graph.traversal import map_leaves, map_tensors, post_order, tensors_in
-
-if TYPE_CHECKING:
-    from nnops.ops.base import NNOps
+from nnops.graph.traversal import leaves, map_leaves, map_tensors, post_order, tensors_in
+from nnops.module import structure
+from nnops.module.op import Op, place, type_name
+from nnops.module.signature import Arguments
 
 
 @dataclass(eq=False)
 class Call:
-    """One call of an op. `arguments` is `[args, kwargs]`, and `results` describes its tensors."""
+    """One call of an op. `results` describes its tensors."""
 
-    op: "NNOps"
-    arguments: list[Any]
+    op: Op
+    arguments: Arguments
     training: bool | None
     results: list[Spec]
 
@@ -31,7 +31,7 @@ class Origin:
 
     @property
     def place(self) -> str:
-        return self.call.op._place()
+        return place(self.call.op)
 
     @property
     def inputs(self) -> list[Tensor]:
@@ -65,6 +65,11 @@ def steps_between(inputs: Sequence[Tensor], outputs: Any) -> list[Any]:
         return () if node in cut else node.inputs if node.origin is None else [node.origin.call]
 
     return [node for node in post_order(tensors_in(outputs), needs) if node not in cut]
+
+
+def reached_by(steps: Sequence[Step]) -> list[Op | Variable]:
+    found = [step for step in steps if isinstance(step, Call | Variable)]
+    return [step.op if isinstance(step, Call) else step for step in found]
 
 
 def fill(template: Any, values: Sequence[Tensor]) -> Any:
@@ -105,36 +110,41 @@ class Trace:
         return cls([tensor.spec for tensor in inputs], steps, refs(outputs))
 
     @property
-    def ops(self) -> list["NNOps"]:
-        return list({id(s.op): s.op for s in self.steps if isinstance(s, Call)}.values())
-
-    @property
-    def variables(self) -> list[Variable]:
-        return [step for step in self.steps if isinstance(step, Variable)]
+    def is_opaque(self) -> bool:
+        """Such traces never compare equal, and a file refuses them by name."""
+        return any(isinstance(step, Apply) and step.primitive == "opaque" for step in self.steps)
 
     def placeholders(self) -> list[Tensor]:
         return [make_placeholder(spec) for spec in self.inputs]
 
-    def replay(self, inputs: Sequence[Tensor], enter_ops: bool = True) -> Any:
-        """The outputs for new inputs. Without `enter_ops`, only its own steps are checked."""
+    def run(self, inputs: Sequence[Tensor], call: Callable[[Call, Arguments], list[Tensor]]) -> Any:
+        """The outputs for new inputs. `call` gives the results of each step that calls an op."""
         values = list(inputs)
         for step in self.steps:
-            if isinstance(step, Tensor):
-                values.append(step)
+            if isinstance(step, Call):
+                values += call(step, fill(step.arguments, values))
             elif isinstance(step, Apply):
-                values.append(
-                    apply(step.primitive, *(values[i] for i in step.inputs), **step.attrs)
-                )
+                operands = [values[i] for i in step.inputs]
+                values.append(apply(step.primitive, *operands, **step.attrs))
             else:
-                args, kwargs = fill(step.arguments, values)
-                if not enter_ops:
-                    values += map(make_placeholder, step.results)
-                    continue
-                results = tensors_in(step.op._call_on_tensors(args, kwargs, step.training))
-                if len(results) != len(step.results):
-                    raise ShapeError(
-                        f"expects {len(step.results)} results from {step.op.name}, "
-                        f"got {len(results)}"
-                    )
-                values += results
+                values.append(step)
         return fill(self.outputs, values)
+
+    def same_as(self, other: "Trace") -> bool:
+        steps, others = (list(map(_fingerprint, trace.steps)) for trace in (self, other))
+        return steps == others and leaves(self.outputs) == leaves(other.outputs)
+
+
+def _fingerprint(step: Step) -> object:
+    if isinstance(step, Variable):
+        return id(step)
+    if isinstance(step, Tensor):
+        return step.spec, step.attrs["value"].tobytes()
+    if isinstance(step, Apply):
+        return step.primitive, step.inputs, step.attrs
+    op = step.op
+    if structure.all_variables(op):
+        return id(op), repr(step.arguments), step.training
+    # Code may make an op without variables afresh at each call. Any equal one will then do.
+    settings = {k: v for k, v in op._record.arguments.items() if not callable(v) and k != "name"}
+    return type_name(op), op.name, repr([settings, step.arguments]), step.training

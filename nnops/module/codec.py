@@ -17,11 +17,12 @@ from nnops.errors import ArchiveError, UnsavableError
 from nnops.graph import PRIMITIVES, Spec, Tensor, Variable, make_constant, make_placeholder
 from nnops.graph.spec import DTYPES, Shape, as_shape
 from nnops.graph.traversal import leaves
-from nnops.ops import structure
-from nnops.ops.base import NNOps
-from nnops.ops.functions import function_name, named_function
-from nnops.ops.trace import Apply, Call, Ref, Trace
-from nnops.ops.tracing import TracedFunction, Variant
+from nnops.module import calling, structure
+from nnops.module.functions import function_name, named_function
+from nnops.module.op import Op, place
+from nnops.module.signature import Arguments
+from nnops.module.trace import Apply, Call, Ref, Step, Trace, reached_by
+from nnops.module.variants import TracedFunction, Variant
 
 _MAX_DEPTH = 200
 # Plain data may hold more types than a graph does.
@@ -138,7 +139,7 @@ class Encoder:
             "outputs": self(trace.outputs, path),
         }
 
-    def _step(self, step: Any, path: str) -> dict[str, Any]:
+    def _step(self, step: Step, path: str) -> dict[str, Any]:
         if isinstance(step, Variable):
             return {"variable": self(step, path)}
         if isinstance(step, Tensor):
@@ -183,7 +184,7 @@ class Decoder:
             "$dtype": _DATA_DTYPES.__getitem__,
             "$initializer": lambda pair: initializers.named(pair[0], self._options(pair[1])),
             "$l1l2": lambda pair: L1L2(*pair),
-            "$function": named_function,
+            "$function": lambda name: named_function(expect(name, str, "a function's name")),
             "$ref": lambda index: Ref(expect(index, int, "a reference")),
             "$placeholder": lambda spec: make_placeholder(decode_spec(spec)),
             "$expression": self._expression,
@@ -223,10 +224,11 @@ class Decoder:
 
     def _expression(self, data: dict[str, Any]) -> Tensor:
         trace = self._trace(data)
-        for called in () if self._may_build else trace.ops:
-            if unbuilt := [op for op in structure.walk(called) if not op.is_built]:
-                raise ArchiveError(f"an expression calls {unbuilt[0]._place()}, which is not built")
-        return expect(trace.replay([]), Tensor, "an expression")
+        called = {id(op): op for op in reached_by(trace.steps) if isinstance(op, Op)}
+        for op in () if self._may_build else called.values():
+            if unbuilt := [member for member in structure.walk(op) if not member.is_built]:
+                raise ArchiveError(f"an expression calls {place(unbuilt[0])}, which is not built")
+        return expect(calling.replay(trace, []), Tensor, "an expression")
 
     def _function(self, data: dict[str, Any]) -> TracedFunction:
         variants = []
@@ -239,15 +241,15 @@ class Decoder:
                 raise ArchiveError("a trace's inputs do not match its arguments")
             variants.append(Variant(arguments, training, deploying))
         return TracedFunction(
-            variants,
             _names(data["keywords"]),
             expect(data["any_keyword"], bool, "any_keyword"),
             tuple(_names(data.get("positional", []))),
             tuple((expect(k, str, "a name"), v) for k, v in self._list(data.get("defaults", []))),
+            variants,
             expect(data.get("gathers", False), bool, "gathers"),
         )
 
-    def arguments(self, data: Any, count: int) -> list[Any]:
+    def arguments(self, data: Any, count: int) -> Arguments:
         """A call's `[args, kwargs]`, which may refer to the first `count` values of a trace."""
         args, kwargs = self(data)
         if not expect(args, list, "a call's arguments"):
@@ -270,10 +272,10 @@ class Decoder:
             steps.append(step := self._step(entry, count))
             count += len(step.results) if isinstance(step, Call) else 1
         trace = Trace(inputs, steps, self._earlier(self(data["outputs"]), count))
-        trace.replay(trace.placeholders(), enter_ops=False)
+        trace.run(trace.placeholders(), lambda call, _: list(map(make_placeholder, call.results)))
         return trace
 
-    def _step(self, entry: dict[str, Any], count: int) -> Any:
+    def _step(self, entry: dict[str, Any], count: int) -> Step:
         if "variable" in entry:
             return expect(self(entry["variable"]), Variable, "a step's variable")
         if "constant" in entry:
@@ -281,7 +283,7 @@ class Decoder:
             return make_constant(np.asarray(value, DTYPES[value.dtype.name]))
         if "call" in entry:
             return Call(
-                expect(self(entry["call"]), NNOps, "a called op"),
+                expect(self(entry["call"]), Op, "a called op"),
                 self.arguments(entry["arguments"], count),
                 expect(entry["training"], bool | None, "a call's mode"),
                 list(map(decode_spec, entry["results"])),

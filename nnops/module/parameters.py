@@ -1,37 +1,32 @@
 """`op.config`: the one place where an op's parameters are made."""
 
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+import numbers
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from nnops import backend as K
+from nnops import roles as R
 from nnops.backend import initializers
 from nnops.backend.state import scoped
-from nnops.errors import ArchiveError, ArgumentError, DTypeError, ShapeError
+from nnops.errors import ArchiveError, ArgumentError, DTypeError, ShapeError, UnsupportedError
 from nnops.graph import Spec, Tensor, Variable
-from nnops.graph.spec import as_dtype, compatible, covers, floatx, is_integer
+from nnops.graph.spec import as_dtype, compatible, covers
 from nnops.graph.traversal import tensors_in
-from nnops.ops.record import HasRecord
-from nnops.roles import (
-    BatchNormStatistic,
-    Parameter,
-    Role,
-    Roles,
-    State,
-    add_roles,
-    as_roles,
-    has_roles,
-)
+from nnops.module.op import Op, place
+from nnops.roles import Role, Roles, add_roles, as_roles, has_roles
+from nnops.validate import is_integer
 
-if TYPE_CHECKING:
-    from nnops.ops.base import NNOps
+Init = ArrayLike | Tensor | Callable[..., Any] | Sequence[Any]
 
 
 class Config(Mapping[str, Tensor]):
     """An op's parameters by name, in the order they were made."""
 
-    def __init__(self, op: "NNOps") -> None:
+    def __init__(self, op: Op) -> None:
         self._op = op
 
     def __getitem__(self, name: str) -> Tensor:
@@ -48,13 +43,13 @@ class Config(Mapping[str, Tensor]):
 
     def create_params(
         self,
-        spec: Any,
-        shape: Any,
+        spec: Init,
+        shape: int | Sequence[int | None],
         name: str,
-        nnops: "NNOps | None" = None,
+        nnops: Op | None = None,
         roles: Roles = (),
         nb_params: int = 1,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
     ) -> Tensor:
         """Make a parameter, tag it, register it and set `op.<name>`; the same name replaces it.
 
@@ -65,8 +60,8 @@ class Config(Mapping[str, Tensor]):
         """
         op = self._op if nnops is None else nnops
         _check_name(op, name)
-        op._check_replaceable(name)
-        sizes = tuple(shape) if isinstance(shape, list | tuple) else (shape,)
+        check_replaceable(op, name)
+        sizes: tuple[Any, ...] = tuple(shape) if isinstance(shape, list | tuple) else (shape,)
         if not all(is_integer(size) and size > 0 for size in sizes):
             raise ShapeError(f"needs positive, known sizes for {name}, got shape {sizes}")
         if not is_integer(nb_params) or nb_params < 1 or (nb_params > 1 and not sizes):
@@ -75,12 +70,39 @@ class Config(Mapping[str, Tensor]):
         joined = (*sizes[:-1], sizes[-1] * nb_params) if sizes else ()
         parameter = _saved(op, name, joined)
         if parameter is None:
-            maker = _Maker(op, name, sizes, as_roles(roles), dtype)
+            floats = (x.dtype for x in tensors_in(op._record.input) if x.dtype.kind == "f")
+            chosen = as_dtype(next(floats, None) if dtype is None else dtype)
+            maker = _Maker(op, name, sizes, as_roles(roles), chosen)
             parameter = maker.one(spec) if nb_params == 1 else maker.joined(spec, nb_params)
         return _register(op, name, parameter)
 
 
-def create_state(op: "NNOps", name: str, spec: Spec, role: type[Role]) -> Tensor:
+def check_init(value: Any, what: str, optional: bool = False) -> Any:
+    """Something that `create_params` takes. Its shape is checked when the op is built."""
+    is_data = isinstance(value, numbers.Real | list | tuple | Tensor) or hasattr(value, "__array__")
+    if isinstance(value, str):
+        initializers.named(value)
+    elif not (is_data or callable(value) or (optional and value is None)):
+        raise ArgumentError(
+            f"{what} must be a number, an array, an initializer or a tensor, got {value!r}"
+        )
+    return value
+
+
+def check_replaceable(op: Op, name: str) -> None:
+    """An op that runs a saved trace would ignore a new value for what the trace has used."""
+    record = op._record
+    if record.slots is None or not op.is_built:
+        return
+    held = (path.partition("/")[0] for path in record.slots)
+    if name in record.params or name in record.arguments or name in held:
+        raise UnsupportedError(
+            f"{place(op)} runs a saved trace, in which {name} is fixed; change values with "
+            "K.set_value, or load it with classes="
+        )
+
+
+def create_state(op: Op, name: str, spec: Spec, role: type[Role]) -> Tensor:
     """A zeroed variable whose axes of unknown size start empty."""
     state = _saved(op, name, spec.shape)
     if state is None:
@@ -89,20 +111,20 @@ def create_state(op: "NNOps", name: str, spec: Spec, role: type[Role]) -> Tensor
     return _register(op, name, state)
 
 
-def replace_parameter(op: "NNOps", name: str, value: Any) -> None:
+def replace_parameter(op: Op, name: str, value: Any) -> None:
     """`op.<name> = value`. A variable with no role takes those of the one that it replaces."""
     if not isinstance(value, Tensor):  # The op would use it, but no file or optimizer would see it.
         raise DTypeError(
-            f"{op._place()} needs a tensor for its parameter {name}, got {type(value).__name__}; "
+            f"{place(op)} needs a tensor for its parameter {name}, got {type(value).__name__}; "
             f"change the value with K.set_value(op.{name}, value)"
         )
     if isinstance(value, Variable) and not value.roles:
-        _tagged(op, value, op.config[name].roles)
+        _tagged(op, value, op._record.params[name].roles)
     _register(op, name, value)
 
 
-def _tagged(op: "NNOps", variable: Variable, roles: tuple[type[Role], ...]) -> Variable:
-    add_roles(variable, roles or variable.roles or Parameter)
+def _tagged(op: Op, variable: Variable, roles: tuple[type[Role], ...]) -> Variable:
+    add_roles(variable, roles or variable.roles or R.Parameter)
     if not op._record.trainable and is_freezable(variable):
         variable.trainable = False
     return variable
@@ -110,11 +132,11 @@ def _tagged(op: "NNOps", variable: Variable, roles: tuple[type[Role], ...]) -> V
 
 def is_freezable(variable: Variable) -> bool:
     """Freezing stops learning, which batch statistics are part of. Other state keeps moving."""
-    return not has_roles(variable, State) or has_roles(variable, BatchNormStatistic)
+    return not has_roles(variable, R.State) or has_roles(variable, R.BatchNormStatistic)
 
 
 def _check_name(op: Any, name: str) -> None:
-    if not isinstance(op, HasRecord):
+    if not isinstance(op, Op):
         raise DTypeError(f"a parameter's owner must be an op, got {type(op).__name__}")
     if not isinstance(name, str) or not name:
         raise ArgumentError(f"a parameter needs a name, got {name!r}")
@@ -122,7 +144,7 @@ def _check_name(op: Any, name: str) -> None:
         raise ArgumentError(f"cannot name a parameter {name!r}: the op uses that name itself")
 
 
-def _saved(op: "NNOps", name: str, shape: Any) -> Tensor | None:
+def _saved(op: Op, name: str, shape: Any) -> Tensor | None:
     """While `op` is being loaded, the parameter that the file holds. Nothing is allocated."""
     saved = op._record.saved_params
     if saved is None:
@@ -135,25 +157,20 @@ def _saved(op: "NNOps", name: str, shape: Any) -> Tensor | None:
     return saved[name]
 
 
-def _register(op: "NNOps", name: str, parameter: Tensor) -> Tensor:
+def _register(op: Op, name: str, parameter: Tensor) -> Tensor:
     vars(op).pop(name, None)  # `NNOps.__getattr__` now finds it
     op._record.params[name] = parameter
     op._record.revision += 1
     return parameter
 
 
+@dataclass
 class _Maker:
-    def __init__(
-        self,
-        op: "NNOps",
-        name: str,
-        shape: tuple[int, ...],
-        roles: tuple[type[Role], ...],
-        dtype: Any,
-    ) -> None:
-        self.op, self.name, self.shape, self.roles = op, name, shape, roles
-        floats = [x.dtype for x in tensors_in(op._record.input) if x.dtype.kind == "f"]
-        self.dtype = as_dtype(dtype) if dtype is not None else floats[0] if floats else floatx()
+    op: Op
+    name: str
+    shape: tuple[int, ...]
+    roles: tuple[type[Role], ...]
+    dtype: np.dtype
 
     def one(self, spec: Any) -> Tensor:
         value = self._resolve(spec)

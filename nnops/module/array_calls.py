@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -12,11 +12,9 @@ from nnops.errors import ShapeError
 from nnops.graph import Spec, Tensor, as_tensor, make_placeholder
 from nnops.graph.spec import as_array, as_dtype, common_shape, covers
 from nnops.graph.traversal import leaves, map_leaves, map_tensors, tensors_in
-from nnops.ops import calling, structure, tracing
-from nnops.ops.record import Record
-
-if TYPE_CHECKING:
-    from nnops.ops.base import NNOps
+from nnops.module import calling, generalizing, structure
+from nnops.module.op import Op, Record, place
+from nnops.module.signature import DATA_KEYWORDS, Arguments
 
 _COMPILED_KEPT = 32
 
@@ -30,7 +28,7 @@ def _is_data(value: Any) -> bool:
     return isinstance(value, np.ndarray) or _is_tensorflow(value)
 
 
-def _as_input(op: "NNOps", value: Any) -> Any:
+def _as_input(op: Op, value: Any) -> Any:
     """One array or tensor, or a structure of them if `op` takes several."""
     if isinstance(value, Tensor) or _is_data(value):
         return value
@@ -53,12 +51,12 @@ def _one(value: Any) -> Any:
 
 
 def _as_keyword(name: str, value: Any) -> Any:
-    is_list = name in calling.DATA_KEYWORDS and isinstance(value, list | tuple)
+    is_list = name in DATA_KEYWORDS and isinstance(value, list | tuple)
     return _one(value) if is_list and not tensors_in(value) else value
 
 
-def normalised(op: "NNOps", args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    """`[args, kwargs]`, with all data as arrays, in the dtypes that `op` was built for."""
+def normalised(op: Op, args: Any, kwargs: dict[str, Any]) -> Arguments:
+    """The call, with all data as arrays, in the dtypes that `op` was built for."""
     given = _as_input(op, args[0])
     built = [x.dtype for x in tensors_in(op._record.input)]
     wanted = iter(built if len(built) == len(leaves(given)) else ())
@@ -71,7 +69,11 @@ def normalised(op: "NNOps", args: Any, kwargs: dict[str, Any]) -> list[Any]:
         )
 
     first = map_leaves(lambda value: converted(value, next(wanted, None)), given)
-    keywords = {name: _as_keyword(name, value) for name, value in kwargs.items()}
+    keywords = {
+        name: _as_keyword(name, value)
+        for name, value in kwargs.items()
+        if value is not None or name not in DATA_KEYWORDS
+    }
     floats = next((dtype for dtype in built if dtype.kind == "f"), None)
     rest, keywords = map_leaves(
         lambda value: converted(
@@ -82,12 +84,12 @@ def normalised(op: "NNOps", args: Any, kwargs: dict[str, Any]) -> list[Any]:
     return [[first, *rest], keywords]
 
 
-def dispatch(op: "NNOps", args: Any, kwargs: dict[str, Any], training: bool | None) -> Any:
+def dispatch(op: Op, args: Any, kwargs: dict[str, Any], training: bool | None) -> Any:
     """Tensors give tensors, arrays give arrays, and TensorFlow's tensors give TensorFlow's."""
     arguments = normalised(op, args, kwargs)
     if tensors_in(arguments) or calling.inside_op():
         args, kwargs = map_leaves(lambda x: as_tensor(x) if _is_data(x) else x, arguments)
-        return op._call_on_tensors(args, kwargs, training)
+        return calling.call(op, args, kwargs, training)
 
     data = [leaf for leaf in leaves(arguments) if _is_data(leaf)]
     compiled = _compiled_for(op, arguments, data, training)
@@ -99,9 +101,9 @@ def dispatch(op: "NNOps", args: Any, kwargs: dict[str, Any], training: bool | No
         try:
             results = iter(compiled.function(*data))
         except ShapeError as error:
-            with calling.rehearsal():  # With every size known, the op itself can say what is wrong.
-                _compile(op, arguments, list(map(_spec, data)), training)
-            blame(error, op._place())
+            with calling.trial():  # With every size known, the op itself can say what is wrong.
+                _compile(op, on_placeholders(arguments), training)
+            blame(error, place(op))
             raise
     return map_tensors(lambda _: next(results), compiled.outputs)
 
@@ -133,7 +135,7 @@ def _spec(value: Any) -> Spec:
 
 
 def _compiled_for(
-    op: "NNOps", arguments: list[Any], data: list[Any], training: bool | None
+    op: Op, arguments: Arguments, data: list[Any], training: bool | None
 ) -> _Compiled:
     record, specs = op._record, list(map(_spec, data))
     kinds = iter([(len(spec.shape), spec.dtype.char) for spec in specs])
@@ -142,65 +144,40 @@ def _compiled_for(
         if compiled.key == key and compiled.covers(specs, training) and compiled.is_current(record):
             return compiled
 
+    def attempt(general: Arguments) -> tuple[K.Function, Any] | None:
+        is_sound = general is any_batch or generalizing.keeps_meaning(op, general, exact)
+        return _compile(op, general, training) if is_sound else None
+
     with calling.building:
         current = [compiled for compiled in record.compiled if compiled.is_current(record)]
-        *widened, any_batch = _shapes_to_try(specs, [c for c in current if c.key == key][-1:])
-        for attempt in (*widened, any_batch):
-            try:
-                if attempt is not any_batch and not _may_hide(op, arguments, attempt, specs):
-                    continue
-                function, outputs = _compile(op, arguments, attempt, training)
-                break
-            except Exception:  # The code needs those sizes. A real fault is raised again below.
-                continue
-        else:
-            function, outputs = _compile(op, arguments, specs, training)
+        exact = on_placeholders(arguments)
+        any_batch = generalizing.loosened(exact, lambda x: (0,))
+        widened = [_widened(exact, c.function.inputs) for c in current if c.key == key][-1:]
+        made = generalizing.most_general(attempt, [*widened, any_batch])
+        function, outputs = made or _compile(op, exact, training)
         below = [member._record for member in structure.walk(op)[1:]]
         compiled = _Compiled(key, function, outputs, below, structure.revision(op))
         record.compiled = [*current, compiled][-_COMPILED_KEPT:]  # the more specific come first
         return compiled
 
 
-def _shapes_to_try(specs: list[Spec], earlier: list[_Compiled]) -> list[list[Spec]]:
-    """Most general first: with any axis that has varied unknown, then with the batch axis."""
-    any_batch = [Spec((None, *s.shape[1:]) if s.shape else (), s.dtype) for s in specs]
-    widened = [
-        [
-            Spec(common_shape(tensor.shape, spec.shape), spec.dtype)
-            for tensor, spec in zip(compiled.function.inputs, specs, strict=True)
-        ]
-        for compiled in earlier
-    ]
-    return [*widened, any_batch]
+def _widened(arguments: Arguments, earlier: list[Tensor]) -> Arguments:
+    """The call, with every size unknown that differs from an earlier call's."""
+    shapes = (x.shape for x in earlier)
+    return map_tensors(
+        lambda x: make_placeholder(Spec(common_shape(next(shapes), x.shape), x.dtype)), arguments
+    )
 
 
-def _may_hide(op: "NNOps", arguments: list[Any], general: list[Spec], real: list[Spec]) -> bool:
-    """Whether a user's code means the same with fewer sizes known; `X.shape[1] or 1` does not."""
-    if not any(member._runs_user_code() for member in structure.walk(op)):
-        return True
-
-    def graph(specs: list[Spec], training: bool) -> tracing.Graph:
-        inputs, (args, kwargs) = on_placeholders(arguments, specs)
-        with calling.rehearsal():
-            return inputs, calling.evaluate(op, args, kwargs, training)[0]
-
-    modes = (True, False)
-    return all(tracing.same_meaning(graph(general, m), graph(real, m), m) for m in modes)
+def on_placeholders(arguments: Arguments) -> Arguments:
+    return map_leaves(lambda x: make_placeholder(_spec(x)) if _is_data(x) else x, arguments)
 
 
-def on_placeholders(arguments: list[Any], specs: list[Spec]) -> tuple[list[Tensor], list[Any]]:
-    inputs = [make_placeholder(spec) for spec in specs]
-    remaining = iter(inputs)
-    return inputs, map_leaves(lambda x: next(remaining) if _is_data(x) else x, arguments)
-
-
-def _compile(
-    op: "NNOps", arguments: list[Any], specs: list[Spec], training: bool | None
-) -> tuple[K.Function, Any]:
-    inputs, (args, kwargs) = on_placeholders(arguments, specs)
+def _compile(op: Op, arguments: Arguments, training: bool | None) -> tuple[K.Function, Any]:
+    args, kwargs = arguments
     try:
         outputs, _ = calling.evaluate(op, args, kwargs, training)
     except calling.ModesDiffer:
         training = K.is_training()
         outputs, _ = calling.evaluate(op, args, kwargs, training)
-    return K.function(inputs, tensors_in(outputs), training=training), outputs
+    return K.function(tensors_in(arguments), tensors_in(outputs), training=training), outputs

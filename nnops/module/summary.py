@@ -1,14 +1,38 @@
-"""The table behind `op.summary()`."""
+"""An op as text: its `repr`, and the table behind `op.summary()`."""
 
 import math
+from typing import Any
 
-from nnops.graph import Variable
+from nnops.graph import Tensor, Variable
+from nnops.graph.arguments import defaults
 from nnops.graph.traversal import map_tensors
-from nnops.ops import structure
-from nnops.ops.base import NNOps
+from nnops.module import structure
+from nnops.module.op import Op, type_name
 from nnops.roles import Parameter, has_roles
 
 _HEADER = ("Op", "Type", "Input", "Output", "Roles", "Parameters")
+_UNSET = {"name": ["None"], "activation": ["linear"]}  # other spellings of these defaults
+
+
+def one_line(op: Op) -> str:
+    """The call that makes `op`, without the arguments that have their defaults."""
+    inherited = [cls for cls in type(op).__mro__ if issubclass(cls, Op)][::-1]
+    usual = {key: value for cls in inherited for key, value in defaults(cls).items()}
+    usual["name"] = type_name(op)
+    shown = [
+        f"{key}={_brief(value)}"
+        for key, value in sorted(op._record.arguments.items(), key=lambda a: a[0] in usual)
+        if key not in usual or _brief(value) not in (_brief(usual[key]), *_UNSET.get(key, ()))
+    ]
+    return f"{type_name(op)}({', '.join(shown)})"
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, list | tuple) and len(value) > 8:
+        return f"[{_brief(value[0])}, ... {len(value) - 1} more]"
+    if getattr(value, "ndim", 0) and not isinstance(value, Tensor):
+        return f"<array {value.shape}>"
+    return value.__name__ if callable(value) and hasattr(value, "__name__") else repr(value)
 
 
 def _count(variables: list[Variable]) -> int:
@@ -19,7 +43,7 @@ def _printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-def rows(op: NNOps) -> list[tuple[str, ...]]:
+def rows(op: Op) -> list[tuple[str, ...]]:
     """A row for each place in the tree. A shared op or variable is counted at its first."""
     found = []
     seen: set[int] = set()
@@ -37,7 +61,7 @@ def rows(op: NNOps) -> list[tuple[str, ...]]:
             "?" if tensors is None else str(map_tensors(lambda x: tuple(x.shape), tensors))
             for tensors in (current._record.input, current._record.output)
         ]
-        kind = current._type_name + (f" ({', '.join(notes)})" if notes else "")
+        kind = type_name(current) + (f" ({', '.join(notes)})" if notes else "")
         count = f"{_count(new):,}" if own else ""
         found.append(("  " * depth + label, kind, *shapes, ", ".join(roles), count))
         if id(current) not in seen:
@@ -47,7 +71,7 @@ def rows(op: NNOps) -> list[tuple[str, ...]]:
     return [tuple(map(_printable, row)) for row in found]
 
 
-def table(op: NNOps) -> str:
+def table(op: Op) -> str:
     body = rows(op)
     widths = [max(map(len, column)) for column in zip(_HEADER, *body, strict=True)]
 
@@ -55,7 +79,8 @@ def table(op: NNOps) -> str:
         cells = [cell.ljust(width) for cell, width in zip(row[:-1], widths, strict=False)]
         return "  ".join([*cells, row[-1].rjust(widths[-1])]).rstrip()
 
-    total, trainable = _count(op.parameters), _count(op.trainable_parameters)
+    variables = structure.all_variables(op)
+    total, trainable = _count(variables), _count([v for v in variables if v.is_learned])
     footer = f"{total:,} parameters: {trainable:,} trainable, {total - trainable:,} frozen"
     rule = "-" * len(line(_HEADER))
     return "\n".join([line(_HEADER), rule, *map(line, body), rule, footer])

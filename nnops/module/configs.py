@@ -1,6 +1,5 @@
-"""An op's config: as JSON-ready data, and as the state that copies take."""
+"""An op's config: the arguments that make it again, and those as JSON-ready data."""
 
-import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,9 +12,11 @@ from nnops.graph import Variable
 from nnops.graph.arguments import defaults
 from nnops.graph.spec import DTYPES
 from nnops.graph.traversal import leaves
-from nnops.ops.base import NNOps
-from nnops.ops.codec import Decoder, Encoder
-from nnops.ops.record import BUILT_IN
+from nnops.module.calling import runs_user_code
+from nnops.module.capture import trace_code
+from nnops.module.codec import Decoder, Encoder
+from nnops.module.op import Op, type_name
+from nnops.module.registry import BUILT_IN
 from nnops.roles import BUILT_IN as BUILT_IN_ROLES
 
 
@@ -23,7 +24,7 @@ def _is_plain(spec: Any) -> bool:
     return spec is None or isinstance(spec, int | float | str | Initializer)
 
 
-def spent_initializers(op: NNOps, only_functions: bool = False) -> dict[str, Any]:
+def spent_initializers(op: Op, only_functions: bool = False) -> dict[str, Any]:
     """Stand-ins for the `*_init` arguments of a built op that are neither a number nor named.
 
     They have done their work, so they must not stop a save or double its size.
@@ -37,17 +38,15 @@ def spent_initializers(op: NNOps, only_functions: bool = False) -> dict[str, Any
     }
 
 
-def copyable_state(op: NNOps) -> dict[str, Any]:
-    state, spent = dict(vars(op)), spent_initializers(op, only_functions=True)
-    record = state["_record"] = copy.copy(op._record)
-    state.update(
-        {key: new for key, new in spent.items() if state.get(key) is record.arguments[key]}
-    )
-    record.arguments = {**record.arguments, **spent}
-    return state
+def stored_arguments(op: Op, only_functions: bool = False) -> dict[str, Any]:
+    """The arguments to store. One that is the op's own code, as a `Lambda`'s is, is traced."""
+    arguments = op._record.arguments
+    code = [key for key, value in arguments.items() if value is op._call_target()]
+    traced = {key: trace_code(op) for key in code if runs_user_code(op)}
+    return arguments | traced | spent_initializers(op, only_functions)
 
 
-def get_config(op: NNOps) -> dict[str, Any]:
+def get_config(op: Op) -> dict[str, Any]:
     described: dict[int, dict[str, Any]] = {}
     kept: list[Any] = []  # alive, so that no id is used twice
     labelled = 0
@@ -70,14 +69,14 @@ def get_config(op: NNOps) -> dict[str, Any]:
         if isinstance(value, Variable):
             roles = [name for name, role in BUILT_IN_ROLES.items() if role in value.roles]
             entry = {"$variable": value.name, "roles": roles, "value": store(value.read(), path)}
-        elif isinstance(value, NNOps):
+        elif isinstance(value, Op):
             try:
-                arguments = {**value._arguments(), **spent_initializers(value, only_functions=True)}
+                arguments = stored_arguments(value, only_functions=True)
             except UnsavableError as error:
                 raise UnsavableError(
-                    f"{path} ({value._type_name}) has no config: {error}"
+                    f"{path} ({type_name(value)}) has no config: {error}"
                 ) from None
-            entry = {"$op": value._type_name}
+            entry = {"$op": type_name(value)}
             entry |= {key: encode(item, f"{path}/{key}") for key, item in arguments.items()}
         else:
             raise UnsavableError(f"{path} is a {type(value).__name__}, which a config cannot hold")
@@ -87,14 +86,14 @@ def get_config(op: NNOps) -> dict[str, Any]:
     return store(op, op.name)
 
 
-def from_config(config: dict[str, Any], classes: Iterable[type[NNOps]] = ()) -> NNOps:
+def from_config(config: dict[str, Any], classes: Iterable[type[Op]] = ()) -> Any:
     """A new, unbuilt op from `op.get_config()`.
 
     Your own classes are looked up in `classes`, then among those already defined.
     """
     if not isinstance(config, dict) or "$op" not in config:
         raise ArgumentError("from_config takes the dict that an op's get_config() returns")
-    known = {cls.__name__: cls for cls in _subclasses(NNOps)}
+    known = {cls.__name__: cls for cls in _subclasses(Op)}
     known |= {name: cls for name, (cls, _) in BUILT_IN.items()} | {c.__name__: c for c in classes}
     labelled = {entry["$id"]: entry for entry in _entries(config) if "$id" in entry}
     made: dict[int, Any] = {}
@@ -128,7 +127,7 @@ def from_config(config: dict[str, Any], classes: Iterable[type[NNOps]] = ()) -> 
         raise ArgumentError(f"this is not a valid config: {error!r}") from error
 
 
-def _subclasses(cls: type[NNOps]) -> list[type[NNOps]]:
+def _subclasses(cls: type[Op]) -> list[type[Op]]:
     return [found for child in cls.__subclasses__() for found in (child, *_subclasses(child))]
 
 

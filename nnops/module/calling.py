@@ -1,34 +1,31 @@
 """Calling an op on tensors: building it, resolving the mode, and saying where an error arose."""
 
 import functools
-import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from nnops import backend as K
-from nnops.backend.random import default_stream, stream_start
+from nnops.backend.random import default_stream
 from nnops.errors import ArgumentError, DTypeError, NNOpsError, ShapeError
-from nnops.graph import Tensor, Variable, apply, make_placeholder
+from nnops.graph import Tensor, apply, make_placeholder
 from nnops.graph.mode import pin, pinned_mode, watch_questions
 from nnops.graph.traversal import map_tensors, tensors_in
 from nnops.graph.variable import next_serial
-from nnops.ops import structure
-from nnops.ops.record import is_built_in
-from nnops.ops.trace import Call, Origin, Trace, steps_between
-from nnops.roles import RandomState
+from nnops.module import structure
+from nnops.module.functions import function_name
+from nnops.module.op import Op, place, type_name
+from nnops.module.penalties import weight_penalties
+from nnops.module.registry import is_built_in
+from nnops.module.signature import Arguments, Signature, signature_of
+from nnops.module.state import own_stream
+from nnops.module.trace import Call, Origin, Trace, reached_by, steps_between
 
-if TYPE_CHECKING:
-    from nnops.ops.base import NNOps
-
-Penalties = dict[int, tuple["NNOps", Tensor]]  # by the id of the op whose output is penalised
-
-BATCH_KEYWORDS = ("h0", "c0", "lengths")
-# Under other names, a list of numbers is a setting.
-DATA_KEYWORDS = (*BATCH_KEYWORDS, "inner_lengths")
+Penalties = dict[int, tuple[Op, Tensor]]  # by the id of the op whose output is penalised
+Graph = tuple[list[Tensor], Any]  # inputs, and the outputs made from them
 
 _SIGNATURES_KEPT = 32
 # Inputs that shape a graph by more than their own shape and dtype.
@@ -45,32 +42,31 @@ class ModesDiffer(ShapeError):
 class Frame:
     """The op being applied, inside its callers."""
 
-    op: "NNOps"
+    op: Op
     parent: "Frame | None"
     penalties: Penalties = field(default_factory=dict)
 
     def place(self) -> str:
         if self.parent is None:
-            return self.op._place()
+            return place(self.op)
         labels, frame = [], self
         while frame.parent is not None:
             labels.append(structure.label(frame.parent.op, frame.op))
             frame = frame.parent
-        return f"{'/'.join([frame.op.name, *reversed(labels)])} ({self.op._type_name})"
+        return f"{'/'.join([frame.op.name, *reversed(labels)])} ({type_name(self.op)})"
 
 
-@dataclass(frozen=True, eq=False)
-class PastCall:
+class PastCall(NamedTuple):
     """The graph that a user's code gave, for a save to check that it still gives it."""
 
-    arguments: list[Any]
+    arguments: Arguments
     training: bool | None
     trace: Trace
     revision: int
 
 
 _frame: ContextVar[Frame | None] = ContextVar("frame", default=None)
-_rehearsing: ContextVar[bool] = ContextVar("rehearsing", default=False)
+_is_trial: ContextVar[bool] = ContextVar("is_trial", default=False)
 
 
 def inside_op() -> bool:
@@ -78,21 +74,24 @@ def inside_op() -> bool:
 
 
 @contextmanager
-def rehearsal() -> Iterator[None]:
+def trial() -> Iterator[None]:
     """Calls made inside are not remembered as ways in which an op is used."""
-    token = _rehearsing.set(True)
+    token = _is_trial.set(True)
     try:
         yield
     finally:
-        _rehearsing.reset(token)
+        _is_trial.reset(token)
+
+
+rehearsal = trial  # OLD NAME
 
 
 @contextmanager
-def entered(op: "NNOps") -> Iterator[Frame]:
+def entered(op: Op, training: bool | None = None) -> Iterator[Frame]:
     frame = Frame(op, _frame.get())
     token = _frame.set(frame)
     try:
-        with building, default_stream(functools.partial(own_stream, op)):
+        with building, pin(training), default_stream(functools.partial(own_stream, op)):
             yield frame
     except Exception as error:
         _add_place(error, frame)
@@ -104,23 +103,14 @@ def entered(op: "NNOps") -> Iterator[Frame]:
 def _add_place(error: Exception, frame: Frame) -> None:
     if hasattr(error, "nnops_place"):
         return
-    place = error.nnops_place = frame.place()  # type: ignore[attr-defined]
+    where = error.nnops_place = frame.place()  # type: ignore[attr-defined]
     if isinstance(error, NNOpsError):
         continues = str(error).startswith(
             ("expects ", "needs ", "has ", "takes ", "was ", "makes ")
         )
-        error.args = (f"{place}{' ' if continues else ': '}{error}",)
+        error.args = (f"{where}{' ' if continues else ': '}{error}",)
     else:
-        error.add_note(f"in {place}")
-
-
-def own_stream(op: "NNOps", seed: int | None = None) -> Variable:
-    """The variable behind `op`'s random draws, made at first use."""
-    if "random_state" not in op._record.params:
-        op.config.create_params(
-            lambda _: stream_start(seed), (2,), "random_state", roles=RandomState, dtype="int64"
-        )
-    return op._record.params["random_state"]  # type: ignore[return-value]
+        error.add_note(f"in {where}")
 
 
 def stand_ins(value: Any) -> Any:
@@ -128,40 +118,45 @@ def stand_ins(value: Any) -> Any:
     return map_tensors(lambda tensor: make_placeholder(tensor.spec), value)
 
 
-def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
-    """Those after the input."""
-    try:
-        return list(inspect.signature(function).parameters.values())[1:]
-    except (TypeError, ValueError):
-        return []
+def runs_user_code(op: Op) -> bool:
+    target = op._call_target()
+    if getattr(target, "__self__", None) is op:
+        return not is_built_in(op)
+    return not (isinstance(target, Signature) or function_name(target))
 
 
-def gathered(X: Any, others: tuple[Any, ...], layout: Any) -> Any:
-    """Inputs that come one after another, or as a dict in any order, arranged as in `layout`."""
-    is_listed = isinstance(layout, list | tuple)
-    if others or (is_listed and len(layout) == 1 and not isinstance(X, list | tuple)):
-        return [X, *others]
-    if isinstance(X, dict) and isinstance(layout, dict) and X.keys() == layout.keys():
-        return {key: X[key] for key in layout}
-    return X
+def _takes_mode(op: Op) -> bool:
+    return "training" in signature_of(op._call_target()).keywords
 
 
-def keywords_of(function: Callable[..., Any]) -> tuple[set[str], bool]:
-    """The names that `function` takes after its input, and whether it takes any other too."""
-    parameters = parameters_of(function)
-    named = {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-    return named, any(p.kind is p.VAR_KEYWORD for p in parameters)
+def replay(trace: Trace, inputs: Sequence[Tensor]) -> Any:
+    """`trace`'s outputs for new inputs, with its ops called again."""
+
+    def call_again(step: Call, arguments: Arguments) -> list[Tensor]:
+        results = tensors_in(call(step.op, arguments[0], arguments[1], step.training))
+        if len(results) != len(step.results):
+            raise ShapeError(
+                f"expects {len(step.results)} results from {step.op.name}, got {len(results)}"
+            )
+        return results
+
+    return trace.run(inputs, call_again)
 
 
-def call(op: "NNOps", args: Any, kwargs: dict[str, Any], training: bool | None) -> Any:
+def try_out(op: Op, arguments: Arguments, training: bool | None) -> Graph:
+    """The graph that `op` gives for a trial call."""
+    with trial():
+        return tensors_in(arguments), evaluate(op, arguments[0], arguments[1], training)[0]
+
+
+def call(op: Op, args: Any, kwargs: dict[str, Any], training: bool | None) -> Any:
     """Apply `op`, and mark its results so that a trace can find this call again."""
     outer = _frame.get()
     outputs, penalties = evaluate(op, args, kwargs, training)
-    if outer is None:
-        for owner, term in penalties.values():
+    for owner, term in penalties.values():
+        if outer is None:
             owner._record.activity = term
-    else:
-        for owner, term in penalties.values():
+        else:
             _add_penalty(outer.penalties, owner, term)
     made = Call(op, [list(args), kwargs], training, [x.spec for x in tensors_in(outputs)])
     positions = iter(range(len(made.results)))
@@ -175,14 +170,14 @@ def call(op: "NNOps", args: Any, kwargs: dict[str, Any], training: bool | None) 
 
 
 def evaluate(
-    op: "NNOps", args: Any, kwargs: dict[str, Any], training: bool | None
+    op: Op, args: Any, kwargs: dict[str, Any], training: bool | None
 ) -> tuple[Any, Penalties]:
     """`op`'s outputs, and the activity penalties of it and of the ops that it called."""
     record = op._record
-    with entered(op) as frame, pin(training):
-        if unknown := [keyword for keyword in kwargs if not op._accepts(keyword)]:
+    with entered(op, training) as frame:
+        if unknown := [keyword for keyword in kwargs if not op._keywords().accepts(keyword)]:
             raise ArgumentError(f"takes no keyword {unknown[0]!r}")
-        if not op._takes_many() and not isinstance(args[0], Tensor):
+        if not isinstance(args[0], Tensor) and not op._takes_many():
             raise DTypeError(
                 f"expects one tensor, got a {type(args[0]).__name__} of {len(args[0])}"
             )
@@ -196,17 +191,17 @@ def evaluate(
             raise
         if record.output is None:
             record.output = stand_ins(outputs)
-        if op._runs_user_code() and not _rehearsing.get():
+        if runs_user_code(op) and not _is_trial.get():
             remember(op, stand_ins([list(args), kwargs]))
             _keep_graph(op, [list(args), kwargs], outputs)
         if op.activity_regularizer is not None:
             first = tensors_in(outputs)[0]
-            rows = K.maximum(op._batch_size(first), 1)
+            rows = K.maximum(K.shape(first)[op._output_layout().batch_axis] if first.ndim else 1, 1)
             _add_penalty(frame.penalties, op, op.activity_regularizer(first) / rows)
     return outputs, frame.penalties
 
 
-def build(op: "NNOps", first_input: Any) -> None:
+def build(op: Op, first_input: Any) -> None:
     """Run `_initialize`. If it fails, the op stays unbuilt."""
     record = op._record
     params, record.input, started = dict(record.params), first_input, next_serial()
@@ -219,21 +214,26 @@ def build(op: "NNOps", first_input: Any) -> None:
         for child in () if record.trainable else structure.children(op):
             if child._record.serial > started:
                 child.trainable = False
-        op._weight_penalties()  # shows a regularizer that is a user's function what it will get
+        weight_penalties(op)  # shows a regularizer that is a user's function what it will get
 
 
-def _add_penalty(penalties: Penalties, op: "NNOps", term: Tensor) -> None:
+def mark_built(op: Op, inputs: Any, outputs: Any) -> None:
+    """For an op that is made from a graph, and so never has a first call."""
+    op._record.input, op._record.output = stand_ins([inputs, outputs])
+
+
+def _add_penalty(penalties: Penalties, op: Op, term: Tensor) -> None:
     penalties[id(op)] = (op, penalties[id(op)][1] + term if id(op) in penalties else term)
 
 
-def remember(op: "NNOps", arguments: list[Any]) -> None:
+def remember(op: Op, arguments: Arguments) -> None:
     signatures = op._record.signatures
     signatures[repr(arguments)] = arguments
     if len(signatures) > _SIGNATURES_KEPT:
         del signatures[list(signatures)[1]]  # the oldest but the one that built it
 
 
-def _keep_graph(op: "NNOps", arguments: list[Any], outputs: Any) -> None:
+def _keep_graph(op: Op, arguments: Arguments, outputs: Any) -> None:
     """Keep the first graph for each kind of call since `op` was last edited."""
     inputs = tensors_in(arguments)
     if len(set(inputs)) < len(inputs) or any(x.primitive in _SEEN_THROUGH for x in inputs):
@@ -252,7 +252,7 @@ def _in_both_modes(frame: Frame, args: Any, kwargs: dict[str, Any]) -> Any:
     """Code that branches on the mode in Python is run for each, so either can be compiled."""
     if pinned_mode() is not None:
         return run_code(frame.op, args, kwargs)
-    if not frame.op._takes_mode():
+    if not _takes_mode(frame.op):
         with watch_questions() as questions:
             outputs = run_code(frame.op, args, kwargs)
         if not questions:
@@ -278,36 +278,15 @@ def _in_both_modes(frame: Frame, args: Any, kwargs: dict[str, Any]) -> Any:
     return map_tensors(lambda tensor: apply("by_mode", tensor, next(deployed)), results[0])
 
 
-def run_code(op: "NNOps", args: Any, kwargs: dict[str, Any]) -> Any:
+def run_code(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
     """`_apply` itself, given the pinned mode if it asks for it."""
     started = next_serial()
-    mode = {"training": pinned_mode()} if op._takes_mode() else {}
+    mode = {"training": pinned_mode()} if _takes_mode(op) else {}
     outputs = op._apply(*args, **{**kwargs, **mode})
     if not tensors_in(outputs):
         raise DTypeError(f"needs to return tensors, got {type(outputs).__name__}")
-    if op._runs_user_code():
-        adopt(op, steps_between(tensors_in([list(args), kwargs]), outputs), started)
+    if runs_user_code(op):
+        structure.adopt(
+            op, reached_by(steps_between(tensors_in([list(args), kwargs]), outputs)), started
+        )
     return outputs
-
-
-def adopt(op: "NNOps", steps: list[Any], started: float = float("inf")) -> None:
-    """Make the ops and variables that `op`'s code reached part of `op`."""
-    record = op._record
-    known = {id(item) for item in (op, *structure.children(op), *structure.own_variables(op))}
-    reached = [step for step in steps if isinstance(step, Call | Variable)]
-    strangers: list[Any] = [step.op if isinstance(step, Call) else step for step in reached]
-    if all(id(stranger) in known for stranger in strangers):
-        return
-    known |= {id(item) for item in (*structure.walk(op), *structure.all_variables(op))}
-    for stranger in strangers:
-        if id(stranger) in known:
-            continue
-        known.add(id(stranger))
-        is_variable = isinstance(stranger, Variable)
-        if (stranger if is_variable else stranger._record).serial < started:
-            (record.attached if is_variable else record.called).append(stranger)
-        elif is_variable or stranger.variables:
-            raise ArgumentError(
-                f"makes {stranger!r} anew at each call, so its outputs would not repeat; "
-                "make variables, and ops that hold them, in __init__ or _initialize"
-            )
