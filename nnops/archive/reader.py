@@ -24,16 +24,16 @@ from nnops.graph.spec import covers
 from nnops.module import NNOps
 from nnops.module.codec import Decoder, decode_spec, expect
 from nnops.module.parts import Parts
-from nnops.module.registry import BUILT_IN
+from nnops.module.registry import BUILT_IN, BuiltIn
 from nnops.module.variants import TracedFunction
 from nnops.roles import RandomState, Weight
 
 
 def check_requirements(manifest: dict[str, Any]) -> None:
     """Refuse a file that asks for something that this release does not know."""
-    unknown = [
-        f"the feature {name!r}" for name in manifest["requires"] if name not in manifests.FEATURES
-    ]
+    entries = (*BUILT_IN.values(), *OPTIMIZERS.values())
+    known = manifests.FEATURES.union(*(entry.features(entry.added) for entry in entries))
+    unknown = [f"the feature {name!r}" for name in manifest["requires"] if name not in known]
     unknown += [
         f"version {version} of the primitive {name!r}"
         for name, version in manifest["primitives"].items()
@@ -76,6 +76,13 @@ def checked_chunks(text: bytes, tensors: dict[str, np.ndarray]) -> Sequence[memo
         return container.chunks(text, tensors)
     except ArchiveError as error:
         raise ArchiveError(f"cannot save a file that would not load: {error}") from error.__cause__
+
+
+def _known(table: Mapping[str, BuiltIn], entry: dict[str, Any]) -> BuiltIn:
+    kind, name, version = entry["kind"], entry["type"], entry["version"]
+    if name not in table or not table[name].knows(version):
+        raise ArchiveError(f"it needs version {version} of the {kind} {name!r}; upgrade nnops")
+    return table[name]
 
 
 def holds_pickle(manifest: dict[str, Any]) -> bool:
@@ -224,12 +231,9 @@ class Reader:
         return {key: self.decode(value) for key, value in entry["config"].items()}
 
     def _built_in(self, entry: dict[str, Any]) -> NNOps:
-        cls, version = BUILT_IN.get(entry["type"], (None, None))
-        if cls is None or entry["version"] != version:
-            raise ArchiveError(
-                f"it needs version {entry['version']} of the op {entry['type']!r}; upgrade nnops"
-            )
-        return rebuild(cls, self._config(entry), self._parts(entry))
+        known, parts = _known(BUILT_IN, entry), self._parts(entry)
+        arguments = known.upgraded(entry["version"], self._config(entry), parts.params)
+        return rebuild(known.cls, arguments, parts)
 
     def _traced(self, entry: dict[str, Any]) -> NNOps:
         name = expect(entry["type"], str, "a type's name")
@@ -239,13 +243,9 @@ class Reader:
         return rebuild_users_op(cls, config, self._parts(entry), code, regularizers)
 
     def _optimizer(self, entry: dict[str, Any]) -> Optimizer:
-        if entry["type"] not in OPTIMIZERS or entry["version"] != 1:
-            raise ArchiveError(
-                f"it needs version {entry['version']} of the optimizer {entry['type']!r}; "
-                "upgrade nnops"
-            )
+        known = _known(OPTIMIZERS, entry)
         lr = expect(self.decode(entry["lr"]), Tensor, "a learning rate")
-        optimizer = OPTIMIZERS[entry["type"]](lr=lr, **self._config(entry))
+        optimizer = known.cls(lr=lr, **known.upgraded(entry["version"], self._config(entry), {}))
         optimizer.step = expect(self.decode(entry["step"]), Variable, "a step count")
         for parameter, slots in self.decode(entry["slots"]):
             expect(parameter, Variable, "an optimizer's parameter")

@@ -22,12 +22,15 @@ from nnops.module.codec import Encoder, encode_spec
 from nnops.module.configs import spent_initializers, stored_arguments
 from nnops.module.op import extras_of
 from nnops.module.parts import Parts
-from nnops.module.registry import BUILT_IN, is_built_in
+from nnops.module.registry import BUILT_IN, BuiltIn, entry_of, is_built_in
 from nnops.ops import Model
 
 REGULARIZERS = ("W_regularizer", "R_regularizer", "b_regularizer", "activity_regularizer")
 _UNNAMED = ("attached", "called")  # the parts whose tensors' keys need a label
-OPTIMIZERS = {name: getattr(optimizers, name) for name in optimizers.__all__[1:]}
+OPTIMIZERS = {
+    name: BuiltIn(getattr(optimizers, name))
+    for name in ("SGD", "RMSProp", "Adam", "AdamW", "Adagrad", "Adadelta")
+}
 
 
 class Omitted:
@@ -131,7 +134,7 @@ class Writer:
             with self._undone_on_failure():
                 if isinstance(value, NNOps):
                     return self._op(value, path)
-                if OPTIMIZERS.get(type(value).__name__) is type(value):
+                if any(entry.cls is type(value) for entry in OPTIMIZERS.values()):
                     return self._optimizer(value, path)
                 raise UnsavableError("it is neither plain data, an array nor an op")
         except _Blamed:
@@ -196,13 +199,11 @@ class Writer:
         with self._inside(op):
             if is_built_in(op):
                 arguments = stored_arguments(op)
-                return self._parts("op", op, path) | {
-                    "version": BUILT_IN[type_name(op)][1],
-                    "config": self._config(arguments, path),
-                }
+                parts = self._parts("op", op, path)
+                return parts | self._versioned(BUILT_IN[type_name(op)], arguments, path)
             code = trace_code(op)
             code.gathers |= isinstance(op, Model)
-            arguments = arguments_of(op) | spent_initializers(op)
+            arguments = entry_of(type(op)).stored(arguments_of(op)) | spent_initializers(op)
             regularizers = {k: getattr(op, k) for k in REGULARIZERS if getattr(op, k) is not None}
             return self._parts("traced", op, path) | {
                 "config": {k: self._if_data(v, f"{path}/{k}") for k, v in arguments.items()},
@@ -218,8 +219,11 @@ class Writer:
             entry[key] = self._encode(part, f"{path}/{key}" if key in _UNNAMED else path)
         return entry
 
-    def _config(self, arguments: dict[str, Any], path: str) -> dict[str, Any]:
-        return {key: self._encode(arguments[key], f"{path}/{key}") for key in sorted(arguments)}
+    def _versioned(self, entry: BuiltIn, arguments: dict[str, Any], path: str) -> dict[str, Any]:
+        stored = entry.stored(arguments)
+        self._features |= entry.features(stored)
+        config = {key: self._encode(stored[key], f"{path}/{key}") for key in sorted(stored)}
+        return {"version": entry.version, "config": config}
 
     def _if_data(self, value: Any, path: str) -> Any:
         allowed, self._allow_pickle = self._allow_pickle, False
@@ -237,8 +241,7 @@ class Writer:
         return {
             "kind": "optimizer",
             "type": type(optimizer).__name__,
-            "version": 1,
-            "config": self._config(config, path),
+            **self._versioned(OPTIMIZERS[type(optimizer).__name__], config, path),
             "lr": self._encode(optimizer.lr, f"{path}/lr"),
             "step": self._encode(optimizer.step, f"{path}/step"),
             "slots": [

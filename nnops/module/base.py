@@ -173,7 +173,10 @@ class NNOps(Op):
         return vars(self) | kept | {"_record": record}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        # An earlier release's pickle lacks the arguments that were added since.
+        vars(self).update(registry.added_arguments(type(self)) | state)
+        for key, old in registry.entry_of(type(self)).added.items():
+            self._record.arguments.setdefault(key, old)
 
     # OLD NAMES
     _type_name = property(type_name)

@@ -16,7 +16,7 @@ from nnops.module.calling import runs_user_code
 from nnops.module.capture import trace_code
 from nnops.module.codec import Decoder, Encoder
 from nnops.module.op import Op, type_name
-from nnops.module.registry import BUILT_IN
+from nnops.module.registry import BUILT_IN, entry_of
 from nnops.roles import BUILT_IN as BUILT_IN_ROLES
 
 
@@ -40,7 +40,7 @@ def spent_initializers(op: Op, only_functions: bool = False) -> dict[str, Any]:
 
 def stored_arguments(op: Op, only_functions: bool = False) -> dict[str, Any]:
     """The arguments to store. One that is the op's own code, as a `Lambda`'s is, is traced."""
-    arguments = op._record.arguments
+    arguments = entry_of(type(op)).stored(op._record.arguments)
     code = [key for key, value in arguments.items() if value is op._call_target()]
     traced = {key: trace_code(op) for key in code if runs_user_code(op)}
     return arguments | traced | spent_initializers(op, only_functions)
@@ -77,6 +77,8 @@ def get_config(op: Op) -> dict[str, Any]:
                     f"{path} ({type_name(value)}) has no config: {error}"
                 ) from None
             entry = {"$op": type_name(value)}
+            if (version := entry_of(type(value)).version) > 1:
+                entry["$version"] = version
             entry |= {key: encode(item, f"{path}/{key}") for key, item in arguments.items()}
         else:
             raise UnsavableError(f"{path} is a {type(value).__name__}, which a config cannot hold")
@@ -94,7 +96,9 @@ def from_config(config: dict[str, Any], classes: Iterable[type[Op]] = ()) -> Any
     if not isinstance(config, dict) or "$op" not in config:
         raise ArgumentError("from_config takes the dict that an op's get_config() returns")
     known = {cls.__name__: cls for cls in _subclasses(Op)}
-    known |= {name: cls for name, (cls, _) in BUILT_IN.items()} | {c.__name__: c for c in classes}
+    known |= {name: entry.cls for name, entry in BUILT_IN.items()} | {
+        c.__name__: c for c in classes
+    }
     labelled = {entry["$id"]: entry for entry in _entries(config) if "$id" in entry}
     made: dict[int, Any] = {}
 
@@ -116,7 +120,12 @@ def from_config(config: dict[str, Any], classes: Iterable[type[Op]] = ()) -> Any
                 f"the config names the op {entry['$op']!r}; pass its class in classes="
             )
         arguments = {key: decode(value) for key, value in entry.items() if not key.startswith("$")}
-        return known[entry["$op"]]._from_arguments(arguments)
+        cls, version = known[entry["$op"]], entry.get("$version", 1)
+        if not entry_of(cls).knows(version):
+            raise ArgumentError(
+                f"the config needs version {version} of the op {entry['$op']!r}; upgrade nnops"
+            )
+        return cls._from_arguments(entry_of(cls).upgraded(version, arguments, {}))
 
     decode = Decoder(fetch)
     try:

@@ -47,7 +47,7 @@ def test_they_cover_every_op_optimizer_and_primitive():
 def test_the_specification_names_all_that_a_file_can():
     text = (ROOT / "docs" / "format.md").read_text()
     attributes = [key for name, p in PRIMITIVES.items() if name != "opaque" for key in p.attrs]
-    options = [key for cls in OPTIMIZERS.values() for key in defaults(cls)]
+    options = [key for entry in OPTIMIZERS.values() for key in defaults(entry.cls)]
     names = [
         *BUILT_IN,
         *OPTIMIZERS,

@@ -64,7 +64,7 @@ def test_every_public_op_has_a_case():
     }
     covered = {type(op) for case in CASES for op in structure.walk(case.make())}
     assert public - {N.NNOps} <= {type(case.make()) for case in CASES}
-    assert {cls for cls, _ in BUILT_IN.values()} <= covered
+    assert {entry.cls for entry in BUILT_IN.values()} <= covered
     assert len({case.name for case in CASES}) == len(CASES)
 
 

@@ -44,6 +44,11 @@ def test_what_was_unpickled_saves_again(name):
     assert behaviour(pickle.loads(pickle.dumps(saved))) == expected
 
 
+@pytest.mark.parametrize("name", [n for n in SAVED if re.fullmatch(r"(?!checkpoint)\w+\.nnops", n)])
+def test_a_model_that_uses_nothing_new_is_written_as_release_1_wrote_it(name):
+    assert N.serialize(loaded(name)) == SAVED[name]
+
+
 def test_a_run_resumes_from_the_checkpoint(tmp_path):
     require_engine("tensorflow")
     (tmp_path / "run").write_bytes(SAVED["checkpoint.nnops"])
