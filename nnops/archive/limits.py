@@ -62,15 +62,15 @@ class Collisions:
 
     def add(self, keys: list[Any], encoded: list[Any]) -> None:
         # Strings are hashed with a secret, so no file can make them collide.
-        hashes = sorted((hash(key), i) for i, key in enumerate(keys) if type(key) is not str)
-        for _, run in itertools.groupby(hashes, key=lambda pair: pair[0]):
+        hashes = [(hash(key), i) for i, key in enumerate(keys) if type(key) is not str]
+        for _, run in itertools.groupby(sorted(hashes), key=lambda pair: pair[0]):
             if len(alike := list(run)) > 1:
                 texts = [repr(encoded[i]) for _, i in alike]
                 # To compare two frozensets is to search one for each item of the other.
                 sizes = [len(text) ** (2 if "$frozenset" in text else 1) for text in texts]
                 self._cost += (len(alike) - 1) * sum(max(size, 32) for size in sizes)
-        what = "its sets and dicts hold keys that share a hash, at a cost of {}"
-        check(self._cost, MAX_COLLISION_COST, what, "; keep such keys in a list")
+                what = "its sets and dicts hold keys that share a hash, at a cost of {}"
+                check(self._cost, MAX_COLLISION_COST, what, "; keep such keys in a list")
 
 
 def check_objects(manifest: dict[str, Any]) -> None:

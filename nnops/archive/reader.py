@@ -22,7 +22,7 @@ from nnops.errors import ArchiveError
 from nnops.graph import PRIMITIVES, Tensor, Variable
 from nnops.graph.spec import covers
 from nnops.module import NNOps
-from nnops.module.codec import Decoder, decode_spec, expect
+from nnops.module.codec import Decoder, decode_spec, expect, expect_each
 from nnops.module.parts import Parts
 from nnops.module.registry import BUILT_IN, BuiltIn
 from nnops.module.variants import TracedFunction
@@ -139,7 +139,7 @@ class Reader:
             self._objects.append(kinds[entry["kind"]](entry))
         saved = Saved(
             self.decode(manifest["root"]),
-            [expect(v, Variable, "an extra") for v in self.decode(manifest["extras"])],
+            expect_each(self.decode(manifest["extras"]), Variable, "the extras"),
             self._witness(manifest["witness"]) if with_witness and manifest["witness"] else None,
             self.decode(manifest.get("training")) if with_training else None,
         )
@@ -187,7 +187,7 @@ class Reader:
         raise ArchiveError(f"the tag {tag!r} is unknown")
 
     def _strings(self, shape: list[int], items: list[str]) -> np.ndarray:
-        lengths = [len(expect(item, str, "a string")) for item in expect(items, list, "strings")]
+        lengths = list(map(len, expect_each(items, str, "the strings")))
         # NumPy pads every string to the longest.
         self._padding += max(max(lengths, default=0) * len(items) - 64 * sum(lengths), 0)
         limits.check(

@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from nnops.archive.writer import REGULARIZERS, Omitted
+from nnops.archive.writer import Omitted
 from nnops.errors import ArchiveError
 from nnops.graph import Tensor, Variable
 from nnops.graph.arguments import defaults
 from nnops.graph.traversal import leaves
 from nnops.module import NNOps, calling, place, structure
 from nnops.module.capture import traces_as
-from nnops.module.codec import expect
-from nnops.module.functions import as_regularizer
+from nnops.module.codec import expect, expect_each
 from nnops.module.loaded import Traced
 from nnops.module.parts import Parts
+from nnops.module.penalties import REGULARIZERS, as_regularizer
 from nnops.module.variants import TracedFunction
 from nnops.ops import Model
 
@@ -20,18 +20,17 @@ from nnops.ops import Model
 def check_parts(parts: Parts) -> None:
     expect(parts.name, str, "an op's name")
     expect(parts.trainable, bool, "trainable")
-    kind: Any
-    for what, kind in {"params": Tensor, "slots": NNOps | Variable}.items():
-        for key, value in expect(getattr(parts, what), dict, f"an op's {what}").items():
-            expect(key, str, f"a name in an op's {what}")
-            expect(value, kind, f"one of an op's {what}")
-            if key.startswith("__") and key.endswith("__"):  # Python looks these up by itself
-                raise ArchiveError(f"the op {parts.name!r} cannot hold anything as {key!r}")
-    for what, kind in {"attached": Variable, "called": NNOps}.items():
-        for value in expect(getattr(parts, what), list, what):
-            expect(value, kind, f"one of an op's {what}")
-    for leaf in [] if parts.input is None else leaves(parts.input):
-        expect(leaf, Tensor, "an op's input")
+    for what, held, kind in (
+        ("params", parts.params, Tensor),
+        ("slots", parts.slots, NNOps | Variable),
+    ):
+        expect_each(list(expect(held, dict, f"an op's {what}").values()), kind, f"an op's {what}")
+    for key in expect_each([*parts.params, *parts.slots], str, "an op's names"):
+        if key.startswith("__") and key.endswith("__"):  # Python looks these up by itself
+            raise ArchiveError(f"the op {parts.name!r} cannot hold anything as {key!r}")
+    expect_each(parts.attached, Variable, "an op's attached variables")
+    expect_each(parts.called, NNOps, "an op's called ops")
+    expect_each([] if parts.input is None else leaves(parts.input), Tensor, "an op's inputs")
     if parts.input is None and parts.output is not None:
         raise ArchiveError(f"the op {parts.name!r} has an output but no input")
 

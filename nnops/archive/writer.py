@@ -22,10 +22,10 @@ from nnops.module.codec import Encoder, encode_spec
 from nnops.module.configs import spent_initializers, stored_arguments
 from nnops.module.op import extras_of
 from nnops.module.parts import Parts
+from nnops.module.penalties import REGULARIZERS
 from nnops.module.registry import BUILT_IN, BuiltIn, entry_of, is_built_in
 from nnops.ops import Model
 
-REGULARIZERS = ("W_regularizer", "R_regularizer", "b_regularizer", "activity_regularizer")
 _UNNAMED = ("attached", "called")  # the parts whose tensors' keys need a label
 OPTIMIZERS = {
     name: BuiltIn(getattr(optimizers, name))

@@ -1,6 +1,7 @@
 """Calling an op on data: on NumPy arrays, compiling once, or on TensorFlow's tensors."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,41 +51,30 @@ def _one(value: Any) -> Any:
     return np.asarray(value) if array.dtype.kind == "f" else array  # rounded once, further on
 
 
-def _as_keyword(name: str, value: Any) -> Any:
-    is_list = name in DATA_KEYWORDS and isinstance(value, list | tuple)
-    return _one(value) if is_list and not tensors_in(value) else value
-
-
-def normalised(op: Op, args: Any, kwargs: dict[str, Any]) -> Arguments:
-    """The call, with all data as arrays, in the dtypes that `op` was built for."""
+def normalised(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
+    """The call, with all data as arrays. Floats take the dtypes that `op` was built for."""
     given = _as_input(op, args[0])
-    built = [x.dtype for x in tensors_in(op._record.input)]
+    built = [x.dtype if x.dtype.kind == "f" else None for x in tensors_in(op._record.input)]
     wanted = iter(built if len(built) == len(leaves(given)) else ())
-
-    def converted(value: Any, dtype: np.dtype | None = None) -> Any:
-        if not isinstance(value, np.ndarray):
-            return value
-        return as_array(
-            value, dtype if dtype is not None and dtype.kind == "f" else None, "the input"
-        )
-
-    first = map_leaves(lambda value: converted(value, next(wanted, None)), given)
+    first = map_leaves(lambda value: _converted(value, next(wanted, None)), given)
     keywords = {
-        name: _as_keyword(name, value)
+        name: _one(value) if name in DATA_KEYWORDS and isinstance(value, list | tuple) else value
         for name, value in kwargs.items()
         if value is not None or name not in DATA_KEYWORDS
     }
-    floats = next((dtype for dtype in built if dtype.kind == "f"), None)
+    floats = next((dtype for dtype in built if dtype is not None), None)
     rest, keywords = map_leaves(
-        lambda value: converted(
-            value, floats if getattr(value, "dtype", None) == "float64" else None
-        ),
+        lambda x: _converted(x, floats if getattr(x, "dtype", None) == "float64" else None),
         [list(args[1:]), keywords],
     )
     return [[first, *rest], keywords]
 
 
-def dispatch(op: Op, args: Any, kwargs: dict[str, Any], training: bool | None) -> Any:
+def _converted(value: Any, dtype: np.dtype | None) -> Any:
+    return as_array(value, dtype, "the input") if isinstance(value, np.ndarray) else value
+
+
+def dispatch(op: Op, args: Sequence[Any], kwargs: dict[str, Any], training: bool | None) -> Any:
     """Tensors give tensors, arrays give arrays, and TensorFlow's tensors give TensorFlow's."""
     arguments = normalised(op, args, kwargs)
     if tensors_in(arguments) or calling.inside_op():

@@ -11,9 +11,9 @@ from nnops.graph.arguments import capture
 from nnops.graph.traversal import map_tensors
 from nnops.module import array_calls, calling, configs, penalties, registry, state, structure
 from nnops.module import summary as summaries
-from nnops.module.functions import Regularizer, as_regularizer
 from nnops.module.op import Op, Record, place, type_name
 from nnops.module.parameters import Config, check_replaceable, is_freezable, replace_parameter
+from nnops.module.penalties import Regularizer, regularize
 from nnops.roles import Parameter, add_roles, has_roles
 
 
@@ -46,9 +46,7 @@ class NNOps(Op):
         if name is not None and (not isinstance(name, str) or not name):
             raise ArgumentError(f"an op's name must be a non-empty string, got {name!r}")
         self.name = name or type_name(self)
-        self.W_regularizer = as_regularizer(W_regularizer)
-        self.b_regularizer = as_regularizer(b_regularizer)
-        self.activity_regularizer = as_regularizer(activity_regularizer)
+        regularize(self, W=W_regularizer, b=b_regularizer, activity=activity_regularizer)
 
     def __call__(self, X: Any, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
         """Tensors give tensors; arrays give arrays. `training` pins the mode for this call."""

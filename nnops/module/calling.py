@@ -286,7 +286,6 @@ def run_code(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
     if not tensors_in(outputs):
         raise DTypeError(f"needs to return tensors, got {type(outputs).__name__}")
     if runs_user_code(op):
-        structure.adopt(
-            op, reached_by(steps_between(tensors_in([list(args), kwargs]), outputs)), started
-        )
+        steps = steps_between(tensors_in([list(args), kwargs]), outputs)
+        structure.adopt(op, reached_by(steps), started)
     return outputs

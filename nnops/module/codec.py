@@ -36,8 +36,8 @@ def expect(value: Any, kind: Any, what: str) -> Any:
     return value
 
 
-def _names(data: Any) -> list[str]:
-    return [expect(name, str, "a name") for name in expect(data, list, "a list of names")]
+def expect_each(values: object, kind: Any, what: str) -> list[Any]:
+    return [expect(value, kind, f"one of {what}") for value in expect(values, list, what)]
 
 
 def encode_spec(spec: Spec) -> dict[str, Any]:
@@ -107,18 +107,7 @@ class Encoder:
         return self._store(value, path)
 
     def _function(self, function: TracedFunction, path: str) -> dict[str, Any]:
-        variants = []
-        for i, variant in enumerate(function.variants):
-            is_modal = variant.training is not variant.deploying
-            variants.append(
-                {
-                    "arguments": self(variant.arguments, path),
-                    "deploying": self._trace(variant.deploying, f"{path}/{i}"),
-                    "training": self._trace(variant.training, f"{path}/{i}/training")
-                    if is_modal
-                    else None,
-                }
-            )
+        variants = [self._variant(v, path, f"{path}/{i}") for i, v in enumerate(function.variants)]
         optional = {
             "positional": list(function.positional),
             "defaults": [[key, self(value, path)] for key, value in function.defaults],
@@ -129,6 +118,14 @@ class Encoder:
             "keywords": function.keywords,
             "any_keyword": function.any_keyword,
             **{key: value for key, value in optional.items() if value},
+        }
+
+    def _variant(self, variant: Variant, path: str, own: str) -> dict[str, Any]:
+        is_modal = variant.training is not variant.deploying
+        return {
+            "arguments": self(variant.arguments, path),
+            "deploying": self._trace(variant.deploying, own),
+            "training": self._trace(variant.training, f"{own}/training") if is_modal else None,
         }
 
     def _trace(self, trace: Trace, path: str) -> dict[str, Any]:
@@ -198,11 +195,8 @@ class Decoder:
         if not isinstance(data, dict):
             return data
         tag = next(iter(data), "")
-        return (
-            self._tags[tag](data[tag])
-            if tag in self._tags and len(data) == 1
-            else self._fetch(data)
-        )
+        is_ours = tag in self._tags and len(data) == 1
+        return self._tags[tag](data[tag]) if is_ours else self._fetch(data)
 
     def _list(self, items: Any) -> list[Any]:
         return [self(item) for item in expect(items, list, "a list")]
@@ -241,9 +235,9 @@ class Decoder:
                 raise ArchiveError("a trace's inputs do not match its arguments")
             variants.append(Variant(arguments, training, deploying))
         return TracedFunction(
-            _names(data["keywords"]),
+            expect_each(data["keywords"], str, "the keywords"),
             expect(data["any_keyword"], bool, "any_keyword"),
-            tuple(_names(data.get("positional", []))),
+            tuple(expect_each(data.get("positional", []), str, "the positional names")),
             tuple((expect(k, str, "a name"), v) for k, v in self._list(data.get("defaults", []))),
             variants,
             expect(data.get("gathers", False), bool, "gathers"),
@@ -254,8 +248,7 @@ class Decoder:
         args, kwargs = self(data)
         if not expect(args, list, "a call's arguments"):
             raise ArchiveError("a call has no input")
-        for keyword in expect(kwargs, dict, "a call's keywords"):
-            expect(keyword, str, "a keyword")
+        expect_each(list(expect(kwargs, dict, "a call's keywords")), str, "a call's keywords")
         return self._earlier([args, kwargs], count)
 
     @staticmethod
@@ -291,6 +284,6 @@ class Decoder:
         if entry["apply"] not in PRIMITIVES or entry["apply"] == "opaque":
             raise ArchiveError(f"the primitive {entry['apply']!r} is unknown; upgrade nnops")
         self.primitives.add(entry["apply"])
-        inputs = tuple(expect(index, int, "a step's input") for index in entry["inputs"])
+        inputs = tuple(expect_each(entry["inputs"], int, "a step's inputs"))
         self._earlier(list(map(Ref, inputs)), count)
         return Apply(entry["apply"], inputs, {k: self(v) for k, v in entry["attrs"].items()})

@@ -41,9 +41,9 @@ def spent_initializers(op: Op, only_functions: bool = False) -> dict[str, Any]:
 def stored_arguments(op: Op, only_functions: bool = False) -> dict[str, Any]:
     """The arguments to store. One that is the op's own code, as a `Lambda`'s is, is traced."""
     arguments = entry_of(type(op)).stored(op._record.arguments)
-    code = [key for key, value in arguments.items() if value is op._call_target()]
-    traced = {key: trace_code(op) for key in code if runs_user_code(op)}
-    return arguments | traced | spent_initializers(op, only_functions)
+    if runs_user_code(op):
+        arguments |= {k: trace_code(op) for k, v in arguments.items() if v is op._call_target()}
+    return arguments | spent_initializers(op, only_functions)
 
 
 def get_config(op: Op) -> dict[str, Any]:
@@ -54,13 +54,8 @@ def get_config(op: Op) -> dict[str, Any]:
     def store(value: Any, path: str) -> Any:
         nonlocal labelled
         if isinstance(value, np.ndarray) and value.dtype.name in DTYPES:
-            return {
-                "$array": [
-                    value.dtype.name,
-                    list(value.shape),
-                    encode(value.ravel().tolist(), path),
-                ]
-            }
+            items = encode(value.ravel().tolist(), path)
+            return {"$array": [value.dtype.name, list(value.shape), items]}
         if id(value) in described:
             if "$id" not in described[id(value)]:
                 described[id(value)]["$id"] = labelled = labelled + 1

@@ -7,11 +7,10 @@ from typing import Any
 from nnops import backend as K
 from nnops.errors import ArgumentError, DTypeError
 from nnops.module import registry
-from nnops.module.op import Op, Penalty
+from nnops.module.op import Op
 
 OpLike = str | Callable[..., Any]
 Activation = OpLike | None
-Regularizer = str | Penalty | None
 
 _ACTIVATIONS = (
     "linear relu leaky_relu relu6 elu selu gelu silu softplus softsign sigmoid tanh "
@@ -51,15 +50,3 @@ def as_activation(value: Activation) -> Callable[..., Any]:
     """A function that files can store: a named one, or an op. `None` means none."""
     function = K.linear if value is None else named_function(value)
     return function if function_name(function) else as_op(function)
-
-
-def as_regularizer(value: Any) -> Penalty | None:
-    if value is None or isinstance(value, K.regularizers.L1L2):
-        return value
-    if isinstance(value, str):
-        if value not in ("l1", "l2", "l1_l2"):
-            raise ArgumentError(f"unknown regularizer {value!r}; the names are l1, l2 and l1_l2")
-        return getattr(K.regularizers, value)()
-    if type(value).__module__.startswith("keras.") and type(value).__name__ in ("L1", "L2", "L1L2"):
-        return K.regularizers.L1L2(**value.get_config())
-    return as_op(value)

@@ -1,9 +1,35 @@
-"""Which regularizer covers which parameter. Names and roles decide, so a trace needs no code."""
+"""An op's regularizers. Names and roles decide what each covers, so a trace needs no code."""
 
+from typing import Any
+
+from nnops.backend import regularizers
 from nnops.backend.rnn_params import slot_kind
+from nnops.errors import ArgumentError
 from nnops.graph import Tensor
-from nnops.module.op import Op
+from nnops.module.functions import as_op
+from nnops.module.op import Op, Penalty
 from nnops.roles import Bias, NormScale, NormShift, Weight, has_roles
+
+Regularizer = str | Penalty | None
+REGULARIZERS = ("W_regularizer", "R_regularizer", "b_regularizer", "activity_regularizer")
+
+
+def regularize(op: Op, **by_kind: Regularizer) -> None:
+    """Set `op.W_regularizer` from `W`, and so on."""
+    for kind, value in by_kind.items():
+        setattr(op, f"{kind}_regularizer", as_regularizer(value))
+
+
+def as_regularizer(value: Any) -> Penalty | None:
+    if value is None or isinstance(value, regularizers.L1L2):
+        return value
+    if isinstance(value, str):
+        if value not in ("l1", "l2", "l1_l2"):
+            raise ArgumentError(f"unknown regularizer {value!r}; the names are l1, l2 and l1_l2")
+        return getattr(regularizers, value)()
+    if type(value).__module__.startswith("keras.") and type(value).__name__ in ("L1", "L2", "L1L2"):
+        return regularizers.L1L2(**value.get_config())
+    return as_op(value)
 
 
 def _kind(name: str, parameter: Tensor) -> str | None:

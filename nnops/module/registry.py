@@ -64,8 +64,8 @@ def is_built_in(op: object) -> bool:
 
 
 def _entries(cls: type) -> list[BuiltIn]:
-    found = ((base, BUILT_IN.get(base.__name__)) for base in cls.__mro__)
-    return [entry for base, entry in found if entry is not None and entry.cls is base]
+    named = [BUILT_IN[base.__name__] for base in cls.__mro__ if base.__name__ in BUILT_IN]
+    return [entry for entry in named if entry.cls in cls.__mro__]
 
 
 def added_arguments(cls: type) -> dict[str, Any]:
@@ -74,7 +74,7 @@ def added_arguments(cls: type) -> dict[str, Any]:
 
 def entry_of(cls: Any) -> BuiltIn:
     """That of the built-in op whose constructor `cls` has. Any other has no history."""
-    return next((e for e in _entries(cls) if e.cls.__init__ is cls.__init__), BuiltIn(cls))
+    return next((e for e in _entries(cls) if e.cls.__init__ is cls.__init__), None) or BuiltIn(cls)
 
 
 def make(name: str, *args: object) -> Any:

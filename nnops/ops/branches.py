@@ -9,13 +9,7 @@ from nnops import validate
 from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph import Tensor
 from nnops.graph.spec import compatible
-from nnops.module import (
-    Activation,
-    OpLike,
-    as_activation,
-    built_in,
-    calling,
-)
+from nnops.module import Activation, OpLike, as_activation, built_in, calling
 from nnops.ops.containers import Branch, Container, as_one_op, as_ops
 
 _MERGES = ("concat", "sum", "mean", "product", "max", "none")

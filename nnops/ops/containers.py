@@ -6,15 +6,7 @@ from typing import Any
 from nnops import validate
 from nnops.errors import DTypeError
 from nnops.graph.traversal import map_tensors
-from nnops.module import (
-    NNOps,
-    OpLike,
-    OutputLayout,
-    as_op,
-    built_in,
-    structure,
-    type_name,
-)
+from nnops.module import NNOps, OpLike, OutputLayout, as_op, built_in, structure, type_name
 from nnops.module.signature import Signature
 
 Branch = OpLike | list[Any] | tuple[Any, ...]  # a list stands for a `Sequence`

@@ -18,6 +18,7 @@ from nnops.module import (
     built_in,
     check_init,
     first_input,
+    regularize,
 )
 from nnops.ops.inputs import check_input, input_features
 from nnops.roles import Bias, ConvKernel
@@ -40,12 +41,8 @@ class _Convolution(NNOps):
         b_regularizer: Regularizer = None,
         activity_regularizer: Regularizer = None,
     ) -> None:
-        super().__init__(
-            name,
-            W_regularizer=W_regularizer,
-            b_regularizer=b_regularizer,
-            activity_regularizer=activity_regularizer,
-        )
+        super().__init__(name)
+        regularize(self, W=W_regularizer, b=b_regularizer, activity=activity_regularizer)
         self.num_filters = validate.positive(num_filters, "num_filters")
         self.filter_size = checked_sizes(filter_size, "filter_size")
         self.strides = checked_sizes(strides, "strides")
@@ -124,12 +121,9 @@ class TransposeConv(_Convolution):
         b_regularizer: Regularizer = None,
         activity_regularizer: Regularizer = None,
     ) -> None:
-        super().__init__(
-            *(num_filters, filter_size, strides, pad, dilation, activation, W_init, b_init, name),
-            W_regularizer=W_regularizer,
-            b_regularizer=b_regularizer,
-            activity_regularizer=activity_regularizer,
-        )
+        windows = (filter_size, strides, pad, dilation)
+        super().__init__(num_filters, *windows, activation, W_init, b_init, name)
+        regularize(self, W=W_regularizer, b=b_regularizer, activity=activity_regularizer)
         self.output_padding = (
             None if output_padding is None else checked_sizes(output_padding, "output_padding", 0)
         )

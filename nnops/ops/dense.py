@@ -3,7 +3,16 @@
 from nnops import backend as K
 from nnops import validate
 from nnops.graph import Tensor
-from nnops.module import Activation, Init, NNOps, Regularizer, as_activation, built_in, check_init
+from nnops.module import (
+    Activation,
+    Init,
+    NNOps,
+    Regularizer,
+    as_activation,
+    built_in,
+    check_init,
+    regularize,
+)
 from nnops.ops.inputs import check_input, input_features
 from nnops.roles import Bias, Weight
 
@@ -27,12 +36,8 @@ class Dense(NNOps):
         b_regularizer: Regularizer = None,
         activity_regularizer: Regularizer = None,
     ) -> None:
-        super().__init__(
-            name,
-            W_regularizer=W_regularizer,
-            b_regularizer=b_regularizer,
-            activity_regularizer=activity_regularizer,
-        )
+        super().__init__(name)
+        regularize(self, W=W_regularizer, b=b_regularizer, activity=activity_regularizer)
         self.num_units = validate.positive(num_units, "num_units")
         self.W_init = check_init(W_init, "W_init")
         self.b_init = check_init(b_init, "b_init", optional=True)

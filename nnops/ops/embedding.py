@@ -4,7 +4,7 @@ from nnops import backend as K
 from nnops import validate
 from nnops.errors import DTypeError
 from nnops.graph import Tensor, apply
-from nnops.module import Init, NNOps, Regularizer, built_in, check_init, first_input
+from nnops.module import Init, NNOps, Regularizer, built_in, check_init, first_input, regularize
 from nnops.ops.dense import Dense
 from nnops.roles import EmbeddingWeight
 
@@ -26,9 +26,8 @@ class Embedding(NNOps):
         W_regularizer: Regularizer = None,
         activity_regularizer: Regularizer = None,
     ) -> None:
-        super().__init__(
-            name, W_regularizer=W_regularizer, activity_regularizer=activity_regularizer
-        )
+        super().__init__(name)
+        regularize(self, W=W_regularizer, activity=activity_regularizer)
         self.input_size = validate.positive(input_size, "input_size")
         self.output_size = validate.positive(output_size, "output_size")
         self.W_init = check_init(W_init, "W_init")

@@ -9,13 +9,7 @@ from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph import Tensor
 from nnops.graph.spec import compatible
 from nnops.graph.traversal import leaves, map_tensors
-from nnops.module import (
-    NNOps,
-    arguments_of,
-    built_in,
-    calling,
-    structure,
-)
+from nnops.module import NNOps, arguments_of, built_in, calling, structure
 from nnops.module.parts import Parts
 from nnops.module.signature import gathered
 from nnops.module.trace import Call, Ref, Trace, fill, reached_by

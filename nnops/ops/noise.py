@@ -8,10 +8,7 @@ from nnops import validate
 from nnops.backend.random import check_dropout_level, noise_sizes
 from nnops.graph import Tensor
 from nnops.graph.compose import as_float
-from nnops.module import (
-    NNOps,
-    built_in,
-)
+from nnops.module import NNOps, built_in
 from nnops.module.state import own_stream
 
 NoiseShape = Sequence[int | None] | None

@@ -20,6 +20,7 @@ from nnops.module import (
     built_in,
     check_init,
     first_input,
+    regularize,
 )
 from nnops.ops.inputs import check_input
 
@@ -115,12 +116,8 @@ class BatchNorm(_Normalization):
         b_regularizer: Regularizer = None,
         activity_regularizer: Regularizer = None,
     ) -> None:
-        super().__init__(
-            name,
-            W_regularizer=W_regularizer,
-            b_regularizer=b_regularizer,
-            activity_regularizer=activity_regularizer,
-        )
+        super().__init__(name)
+        regularize(self, W=W_regularizer, b=b_regularizer, activity=activity_regularizer)
         self.axes = (
             axes if isinstance(axes, str) and axes == "auto" else validate.axes(axes, "axes")
         )
@@ -180,12 +177,8 @@ class LayerNorm(_Normalization):
         b_regularizer: Regularizer = None,
         activity_regularizer: Regularizer = None,
     ) -> None:
-        super().__init__(
-            name,
-            W_regularizer=W_regularizer,
-            b_regularizer=b_regularizer,
-            activity_regularizer=activity_regularizer,
-        )
+        super().__init__(name)
+        regularize(self, W=W_regularizer, b=b_regularizer, activity=activity_regularizer)
         self.axes = validate.axes(axes, "axes")
         self._configure(activation, epsilon, gamma_init, beta_init)
 

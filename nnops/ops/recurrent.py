@@ -19,8 +19,8 @@ from nnops.module import (
     arguments_of,
     built_in,
     check_init,
+    regularize,
 )
-from nnops.module.functions import as_regularizer
 from nnops.module.parameters import create_state
 from nnops.module.registry import is_built_in
 from nnops.module.state import own_stream
@@ -67,13 +67,9 @@ class CudnnRNN(NNOps):
         b_regularizer: Regularizer = None,
         activity_regularizer: Regularizer = None,
     ) -> None:
-        super().__init__(
-            name,
-            W_regularizer=W_regularizer,
-            b_regularizer=b_regularizer,
-            activity_regularizer=activity_regularizer,
-        )
-        self.R_regularizer = as_regularizer(R_regularizer)
+        super().__init__(name)
+        regularize(self, W=W_regularizer, b=b_regularizer, activity=activity_regularizer)
+        regularize(self, R=R_regularizer)
         self.num_units = validate.positive(num_units, "num_units")
         self.rnn_mode = rnn_params.check_mode(rnn_mode)
         self.num_layers = validate.positive(num_layers, "num_layers")

@@ -7,12 +7,7 @@ from nnops.backend.windows import Sizes, checked_sizes, per_axis
 from nnops.errors import UnsupportedError
 from nnops.graph import Tensor, geometry
 from nnops.graph.compose import as_float
-from nnops.module import (
-    NNOps,
-    built_in,
-    first_input,
-    place,
-)
+from nnops.module import NNOps, built_in, first_input, place
 
 _MOST_CROPPED = -(2**31) + 1
 

@@ -9,11 +9,7 @@ from nnops import validate
 from nnops.errors import ArgumentError, ShapeError, UnsupportedError
 from nnops.graph import Tensor
 from nnops.graph.spec import as_axes, as_axis, element_count
-from nnops.module import (
-    NNOps,
-    built_in,
-    place,
-)
+from nnops.module import NNOps, built_in, place
 
 
 @built_in()

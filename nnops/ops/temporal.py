@@ -9,13 +9,7 @@ from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph import Tensor, as_tensor
 from nnops.graph.spec import compatible
 from nnops.graph.traversal import map_tensors, tensors_in
-from nnops.module import (
-    OutputLayout,
-    arguments_of,
-    built_in,
-    structure,
-    type_name,
-)
+from nnops.module import OutputLayout, arguments_of, built_in, structure, type_name
 from nnops.module.registry import is_built_in
 from nnops.module.signature import BATCH_KEYWORDS, DATA_KEYWORDS, Signature
 from nnops.ops.branches import checked_merge, merge
@@ -106,10 +100,8 @@ class Bidirectional(Container):
         if getattr(self.forward, "is_bidirectional", False) is True:
             raise ArgumentError("Bidirectional needs a one-way op; drop is_bidirectional=True")
         for option in ("go_backwards", "time_major", "return_sequences", "return_states"):
-            if (
-                len({getattr(way, option, None) for way in (self.forward, self.backward)} - {None})
-                > 1
-            ):
+            values = {getattr(way, option, None) for way in (self.forward, self.backward)}
+            if len(values - {None}) > 1:
                 raise ArgumentError(
                     f"Bidirectional reverses the input itself, and needs one {option} in both ops"
                 )
