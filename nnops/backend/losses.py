@@ -4,10 +4,13 @@
 equal those of `tf.compat.v1.losses`.
 """
 
+import math
 from typing import Any
 
 from nnops.backend import elementwise as E
 from nnops.backend import reductions as R
+from nnops.backend.measures import Measure, declare
+from nnops.backend.misuse import check_logits
 from nnops.backend.shapes import arange, broadcast_to, lookup, shape, take_along_axis
 from nnops.errors import DTypeError, ShapeError
 from nnops.graph import Tensor, as_tensor
@@ -25,6 +28,8 @@ __all__ = [
     "compute_weighted_loss",
 ]
 
+_SLACK = 0.02  # in a target's range and sum, since soft labels are often stored rounded
+
 
 def _pair(loss: str, labels: Any, predictions: Any) -> tuple[Tensor, Tensor]:
     predictions = as_float(predictions)
@@ -34,44 +39,82 @@ def _pair(loss: str, labels: Any, predictions: Any) -> tuple[Tensor, Tensor]:
     return labels, predictions
 
 
+def _is_uniform(weights: Any) -> bool:
+    return weights is None or (isinstance(weights, int | float) and weights != 0)
+
+
+def _spread(weights: Any, losses: Tensor, name: str) -> Tensor:
+    """A weight for each of `losses`."""
+    weights = as_tensor(weights)
+    if weights.ndim == losses.ndim + 1 and weights.shape[-1] == 1:
+        weights = weights[..., 0]
+    if weights.ndim > losses.ndim:
+        raise ShapeError(f"{name} has losses of shape {losses.shape}, and weights {weights.shape}")
+    return broadcast_to(weights[(..., *[None] * (losses.ndim - weights.ndim))], shape(losses))
+
+
+def zero_unweighted(values: Tensor, weights: Any, name: str = "loss") -> Tensor:
+    """`values`, with a zero wherever the weight is 0."""
+    if _is_uniform(weights):
+        return values
+    is_ignored = E.equal(_spread(weights, values, name), 0)
+    return E.where(is_ignored, as_tensor(0, values.dtype), values)
+
+
+def any_weighted(flags: Tensor, weights: Any, name: str = "loss") -> Tensor:
+    """Whether any of `flags` is true where the weight is not 0."""
+    return R.sum(zero_unweighted(flags, weights, name)) > 0
+
+
+def _mean(losses: Tensor, weights: Any, name: str, measure: Measure) -> Tensor:
+    if _is_uniform(weights):
+        count = as_tensor(math.prod(shape(losses)))
+        total = R.sum(losses if weights in (None, 1) else losses * weights)
+    else:
+        weights = _spread(cast(weights, losses.dtype), losses, name)
+        count, total = R.sum(E.not_equal(weights, 0)), R.sum(losses * weights)
+    value = E.identity(total / E.maximum(count, 1), name)
+    return declare(value, measure._replace(totals=(total, count)))
+
+
+def _loss(
+    name: str, losses: Tensor, weights: Any, predictions: Tensor, bad_targets: Tensor | None = None
+) -> Tensor:
+    is_bad = None if bad_targets is None else any_weighted(bad_targets, weights, name)
+    return _mean(losses, weights, name, Measure("min", predictions=predictions, bad_targets=is_bad))
+
+
+def _is_no_probability(labels: Tensor) -> Tensor:
+    return (labels < -_SLACK) | (labels > 1 + _SLACK)
+
+
 def compute_weighted_loss(losses: Any, weights: Any = 1.0, name: str = "loss") -> Tensor:
     """The scalar for your own per-element `losses`."""
-    losses, weights = as_float(losses), 1.0 if weights is None else weights
-    if isinstance(weights, int | float) and weights:
-        count, scaled = 1, losses if weights == 1 else losses * weights
-        for size in shape(losses):
-            count = count * size
-    else:
-        weights = cast(weights, losses.dtype)
-        if weights.ndim == losses.ndim + 1 and weights.shape[-1] == 1:
-            weights = weights[..., 0]
-        if weights.ndim > losses.ndim:
-            raise ShapeError(
-                f"{name} has losses of shape {losses.shape}, and weights {weights.shape}"
-            )
-        weights = broadcast_to(
-            weights[(..., *[None] * (losses.ndim - weights.ndim))], shape(losses)
-        )
-        count, scaled = R.sum(E.not_equal(weights, 0)), losses * weights  # type: ignore[assignment]
-    return E.identity(R.sum(scaled) / E.maximum(count, 1), name)
+    return _mean(as_float(losses), weights, name, Measure())  # masked metrics use it too
 
 
 def softmax_cross_entropy(
     onehot_labels: Any, logits: Any, weights: Any = 1.0, label_smoothing: float = 0.0
 ) -> Tensor:
     """`-sum(labels * log_softmax(logits))` over the last axis. Labels get no gradient."""
-    labels, logits = _pair("softmax_cross_entropy", onehot_labels, logits)
+    name = "softmax_cross_entropy"
+    labels, logits = _pair(name, onehot_labels, logits)
+    check_logits(name, logits, ["softmax"])
+    is_bad = (abs(R.sum(labels, axis=-1) - 1) > _SLACK) | (R.min(labels, axis=-1) < -_SLACK)
     if label_smoothing:
         labels = labels * (1 - label_smoothing) + label_smoothing / cast(
             shape(labels)[-1], labels.dtype
         )
     # A class that is masked with a logit of -inf must add nothing, not NaN.
     terms = E.stop_gradient(labels) * E.where(E.equal(labels, 0), 0, R.log_softmax(logits))
-    return compute_weighted_loss(-R.sum(terms, axis=-1), weights, "softmax_cross_entropy")
+    return _loss(name, -R.sum(terms, axis=-1), weights, logits, is_bad)
 
 
 def sparse_softmax_cross_entropy(labels: Any, logits: Any, weights: Any = 1.0) -> Tensor:
-    """`-log_softmax(logits)[label]`, for integer labels `[...]` and logits `[..., classes]`."""
+    """`-log_softmax(logits)[label]`, for integer labels `[...]` and logits `[..., classes]`.
+
+    A label whose weight is 0 may be any integer, such as -100.
+    """
     name, labels, logits = "sparse_softmax_cross_entropy", as_tensor(labels), as_float(logits)
     if labels.ndim == logits.ndim and labels.shape[-1] == 1:
         labels = labels[..., 0]
@@ -79,33 +122,37 @@ def sparse_softmax_cross_entropy(labels: Any, logits: Any, weights: Any = 1.0) -
         raise DTypeError(f"{name} expects integer labels, got {labels.dtype}")
     if not compatible(labels.shape, logits.shape[:-1]):
         raise ShapeError(f"{name} expects labels of shape {logits.shape[:-1]}, got {labels.shape}")
-    classes = lookup(arange(shape(logits)[-1]), labels)
-    return compute_weighted_loss(
-        -take_along_axis(R.log_softmax(logits), classes[..., None])[..., 0], weights, name
-    )
+    check_logits(name, logits, ["softmax"])
+    classes = lookup(arange(shape(logits)[-1]), zero_unweighted(labels, weights, name))
+    losses = -take_along_axis(R.log_softmax(logits), classes[..., None])[..., 0]
+    # Class 0 stands in for the ignored labels, and its logit may be -inf.
+    return _loss(name, zero_unweighted(losses, weights, name), weights, logits)
 
 
 def sigmoid_cross_entropy(
     multi_class_labels: Any, logits: Any, weights: Any = 1.0, label_smoothing: float = 0.0
 ) -> Tensor:
     """The cross-entropy of each label with `sigmoid(logit)`."""
-    labels, logits = _pair("sigmoid_cross_entropy", multi_class_labels, logits)
+    name = "sigmoid_cross_entropy"
+    labels, logits = _pair(name, multi_class_labels, logits)
+    check_logits(name, logits, ["sigmoid", "softmax"])
+    is_bad = _is_no_probability(labels)
     if label_smoothing:
         labels = labels * (1 - label_smoothing) + label_smoothing / 2
     positive = logits > 0
     linear = E.where(positive, logits, 0) - logits * labels
     losses = linear + E.log1p(E.exp(E.where(positive, -logits, logits)))
-    return compute_weighted_loss(losses, weights, "sigmoid_cross_entropy")
+    return _loss(name, losses, weights, logits, is_bad)
 
 
 def mean_squared_error(labels: Any, predictions: Any, weights: Any = 1.0) -> Tensor:
     labels, predictions = _pair("mean_squared_error", labels, predictions)
-    return compute_weighted_loss(E.square(predictions - labels), weights, "mean_squared_error")
+    return _loss("mean_squared_error", E.square(predictions - labels), weights, predictions)
 
 
 def absolute_difference(labels: Any, predictions: Any, weights: Any = 1.0) -> Tensor:
     labels, predictions = _pair("absolute_difference", labels, predictions)
-    return compute_weighted_loss(abs(predictions - labels), weights, "absolute_difference")
+    return _loss("absolute_difference", abs(predictions - labels), weights, predictions)
 
 
 def huber_loss(labels: Any, predictions: Any, weights: Any = 1.0, delta: float = 1.0) -> Tensor:
@@ -113,13 +160,11 @@ def huber_loss(labels: Any, predictions: Any, weights: Any = 1.0, delta: float =
     labels, predictions = _pair("huber_loss", labels, predictions)
     error = abs(predictions - labels)
     inner = E.minimum(error, delta)
-    return compute_weighted_loss(
-        0.5 * inner * inner + delta * (error - inner), weights, "huber_loss"
-    )
+    return _loss("huber_loss", 0.5 * inner * inner + delta * (error - inner), weights, predictions)
 
 
 def log_loss(labels: Any, predictions: Any, weights: Any = 1.0, epsilon: float = 1e-7) -> Tensor:
     """The cross-entropy of each label with a predicted probability."""
     labels, p = _pair("log_loss", labels, predictions)
     losses = -labels * E.log(p + epsilon) - (1 - labels) * E.log(1 - p + epsilon)
-    return compute_weighted_loss(losses, weights, "log_loss")
+    return _loss("log_loss", losses, weights, p, _is_no_probability(labels))

@@ -1,16 +1,18 @@
 """Metrics of one batch. Labels may be class numbers or one-hot; predictions scores or classes."""
 
+import math
 from collections.abc import Sized
 from typing import Any
 
 from nnops.backend import elementwise as E
 from nnops.backend import reductions as R
-from nnops.backend.rnn_params import positive
-from nnops.backend.shapes import arange, flatten, lookup, one_hot
+from nnops.backend.measures import Measure, declare
+from nnops.backend.shapes import arange, flatten, lookup, one_hot, shape
 from nnops.errors import ShapeError
 from nnops.graph import Tensor, as_tensor
 from nnops.graph.compose import cast, matmul
 from nnops.graph.spec import INT64, compatible
+from nnops.validate import positive
 
 __all__ = ["binary_accuracy", "categorical_accuracy", "confusion_matrix"]
 
@@ -37,9 +39,14 @@ def _classes(y_true: Any, y_pred: Any) -> tuple[Tensor, Tensor]:
     return cast(labels, INT64), cast(predicted, INT64)
 
 
+def _accuracy(is_right: Tensor, name: str) -> Tensor:
+    totals = R.sum(is_right), as_tensor(math.prod(shape(is_right)))
+    return declare(E.identity(R.mean(is_right), name), Measure("max", totals))
+
+
 def categorical_accuracy(y_true: Any, y_pred: Any, name: str | None = None) -> Tensor:
     """The share of rows whose highest score is on the true class."""
-    return E.identity(R.mean(E.equal(*_classes(y_true, y_pred))), name or "categorical_accuracy")
+    return _accuracy(E.equal(*_classes(y_true, y_pred)), name or "categorical_accuracy")
 
 
 def binary_accuracy(
@@ -51,7 +58,7 @@ def binary_accuracy(
         raise ShapeError(
             f"binary_accuracy expects labels of shape {scores.shape}, got {labels.shape}"
         )
-    return E.identity(R.mean(E.equal(labels > 0.5, scores > threshold)), name or "binary_accuracy")
+    return _accuracy(E.equal(labels > 0.5, scores > threshold), name or "binary_accuracy")
 
 
 def confusion_matrix(y_true: Any, y_pred: Any, labels: Any, name: str | None = None) -> Tensor:

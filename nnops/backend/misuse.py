@@ -1,0 +1,109 @@
+"""Warnings for steps that run without an error, and train badly."""
+
+import warnings
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+
+from nnops import engines, kernels
+from nnops.backend.measures import measure_of
+from nnops.errors import ArgumentError
+from nnops.graph import Tensor, Variable, lower
+from nnops.graph.lowering import Update, live_nodes
+from nnops.graph.traversal import post_order
+from nnops.roles import BatchNormStatistic, OptimizerState, RandomState, has_roles
+
+_KEEPS_VALUES = ("identity", "cast", "reshape", "transpose", "index", "take", "by_mode", "update")
+
+_reported: weakref.WeakSet[Tensor] = weakref.WeakSet()
+
+
+def _warn_once(culprit: Tensor, message: str) -> None:
+    if culprit not in _reported:
+        _reported.add(culprit)
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
+
+
+def check_logits(loss: str, logits: Tensor, activations: Sequence[str]) -> None:
+    """Warn if `logits` have been through one of `activations` already."""
+    while logits.primitive in _KEEPS_VALUES:
+        logits = logits.inputs[0]
+    if logits.primitive in activations:
+        _warn_once(
+            logits,
+            f"{loss} takes logits, but is given the output of a {logits.primitive}, so the model "
+            f"will learn badly; give it the values from before the {logits.primitive}",
+        )
+
+
+class TargetCheck:
+    """Warns of a batch whose targets a cross-entropy among `roots` is not meant for."""
+
+    def __init__(self, inputs: Sequence[Tensor], roots: Sequence[Tensor], training: bool) -> None:
+        self._flags = {
+            node: measure.bad_targets
+            for node in live_nodes(roots, inputs, training)
+            if (measure := measure_of(node)) and measure.bad_targets is not None
+            if node not in _reported and _needs_only(inputs, measure.bad_targets)
+        }
+        if self._flags:
+            program = lower(inputs, list(self._flags.values()), training=training)
+            engine = "exact" if kernels.available() else "auto"
+            self._run = engines.compile_program(program, engine, "cpu")[1]
+
+    def __bool__(self) -> bool:
+        return bool(self._flags)
+
+    def __call__(self, arrays: Sequence[np.ndarray]) -> None:
+        for loss, is_bad in zip(self._flags, self._run(arrays) if self else (), strict=True):
+            if is_bad:
+                _warn_once(
+                    loss,
+                    f"the targets of {loss.name} are not a probability distribution: it expects "
+                    "values from 0 to 1, which for a softmax sum to 1 in each row. Rescale them, "
+                    "or use sigmoid_cross_entropy for several labels a row, or mean_squared_error "
+                    "for regression",
+                )
+
+
+def _needs_only(inputs: Sequence[Tensor], tensor: Tensor) -> bool:
+    """Whether a batch alone decides `tensor`, so that computing it runs no model."""
+    fed = set(inputs)
+    nodes = post_order([tensor], lambda node: () if node in fed else node.inputs)
+    return not any(
+        isinstance(node, Variable) or node.primitive in ("placeholder", "opaque")
+        for node in nodes
+        if node not in fed
+    )
+
+
+def check_mode(inputs: Sequence[Tensor], updates: Sequence[Update], training: bool) -> None:
+    """Warn of an optimizer's step that leaves dropout or batch normalisation switched off."""
+    steps = [new for variable, new in updates if has_roles(variable, OptimizerState)]
+    if training or not steps:
+        return
+    try:
+        programs = [lower(inputs, [], updates, training=mode) for mode in (True, False)]
+    except ArgumentError:  # only the other mode needs some placeholder, so this one is meant
+        return
+    on, off = ({variable for variable, _ in program.updates} for program in programs)
+    if any(has_roles(variable, (RandomState, BatchNormStatistic)) for variable in on - off):
+        _warn_once(
+            steps[0],
+            "an optimizer's step is compiled in inference mode, so its dropout is off and its "
+            "batch normalisation does not follow the data; pass training=True to K.function or "
+            "K.eval. If that is meant, call the model with training=False",
+        )
+
+
+def review(
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    updates: Sequence[Update],
+    training: bool,
+    arrays: Sequence[np.ndarray],
+) -> None:
+    """Both checks, for a function and its first batch."""
+    check_mode(inputs, updates, training)
+    TargetCheck(inputs, [*outputs, *(new for _, new in updates)], training)(arrays)
