@@ -10,9 +10,10 @@ from nnops import engines, kernels
 from nnops.backend.measures import measure_of
 from nnops.errors import ArgumentError
 from nnops.graph import Tensor, Variable, lower
-from nnops.graph.lowering import Update, live_nodes
 from nnops.graph.traversal import post_order
 from nnops.roles import BatchNormStatistic, OptimizerState, RandomState, has_roles
+
+Update = tuple[Variable, Tensor]
 
 _KEEPS_VALUES = ("identity", "cast", "reshape", "transpose", "index", "take", "by_mode", "update")
 
@@ -43,7 +44,7 @@ class TargetCheck:
     def __init__(self, inputs: Sequence[Tensor], roots: Sequence[Tensor], training: bool) -> None:
         self._flags = {
             node: measure.bad_targets
-            for node in live_nodes(roots, inputs, training)
+            for node in _nodes_between(inputs, roots)
             if (measure := measure_of(node)) and measure.bad_targets is not None
             if node not in _reported and _needs_only(inputs, measure.bad_targets)
         }
@@ -67,14 +68,16 @@ class TargetCheck:
                 )
 
 
+def _nodes_between(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
+    fed = set(inputs)
+    return [x for x in post_order(outputs, lambda x: () if x in fed else x.inputs) if x not in fed]
+
+
 def _needs_only(inputs: Sequence[Tensor], tensor: Tensor) -> bool:
     """Whether a batch alone decides `tensor`, so that computing it runs no model."""
-    fed = set(inputs)
-    nodes = post_order([tensor], lambda node: () if node in fed else node.inputs)
     return not any(
         isinstance(node, Variable) or node.primitive in ("placeholder", "opaque")
-        for node in nodes
-        if node not in fed
+        for node in _nodes_between(inputs, [tensor])
     )
 
 

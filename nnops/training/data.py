@@ -11,6 +11,7 @@ import xxhash
 from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph import Tensor
 from nnops.training.checks import count
+from nnops.training.generators import Draws
 
 Batch = tuple[Any, ...]
 Inputs = Sequence[Tensor] | None  # the step's inputs, if it is a `K.function`
@@ -56,6 +57,13 @@ class Arrays:
             else:
                 yield tuple([_take(column, order[rows]) for column in self.columns])
 
+    def reset(self) -> None:
+        """Forget the passes so far."""
+
+    def peek(self, number: int, seed: int) -> Batch:
+        """The first batch of pass `number`, which `open` will give again."""
+        return next(self.open(number, seed))
+
     def layout(self) -> dict[str, int]:
         """What must not change between a checkpoint and its resumption."""
         return {"rows": self.rows, "batch_size": self.size, "shuffle_level": self.shuffle_level}
@@ -76,15 +84,33 @@ class Stream:
         self.batches: int | None = _length(source)
         if self.batches == 0:
             raise ArgumentError(f"{place} is empty")
+        self.reset()
+
+    def reset(self) -> None:
         self._digests: list[str] = []
         self._digest = xxhash.xxh3_64()
+        self._draws: dict[int, Draws] = {}  # of each pass that has been opened
+        self._unread: Iterator[Batch] | None = None
+
+    def peek(self, number: int, seed: int) -> Batch:
+        batches = self.open(number, seed)
+        batch = next(batches)
+        self._unread = itertools.chain([batch], batches)
+        return batch
 
     def open(self, number: int, seed: int) -> Iterator[Batch]:
+        unread, self._unread = self._unread, None
+        return unread or self._read(number)
+
+    def _items(self, number: int) -> Iterator[Any]:
         if hasattr(self.source, "set_epoch"):
             self.source.set_epoch(number)
+        yield from self.source if _is_iterable(self.source) else self.source()
+
+    def _read(self, number: int) -> Iterator[Batch]:
         self._digest.reset()
         seen = 0
-        for item in self.source if _is_iterable(self.source) else self.source():
+        for item in self._draws.setdefault(number, Draws()).follow(self._items(number)):
             batch = tuple(map(np.asarray, _columns(item, self._inputs, self._place)))
             for array in batch:
                 if array.dtype.kind in "biuf":
@@ -104,15 +130,21 @@ class Stream:
 
     def get_state(self) -> dict[str, Any]:
         digests = {"passes": list(self._digests), "so_far": self._digest.hexdigest()}
-        return {"batches": self.batches, **digests}
+        draws = [[number, draws.get_state()] for number, draws in self._draws.items()]
+        return {"batches": self.batches, **digests, "draws": draws}
 
     def seek(self, state: dict[str, Any], number: int, seed: int, start: int | None) -> Any:
         """Data that reshuffles itself is read through again, without training, to catch up."""
         digests, is_same = state["passes"], True
+        self._draws = {i: Draws(saved) for i, saved in state.get("draws", ())}
         is_steady = isinstance(self.source, list | tuple) or len(set(digests)) == 1 < len(digests)
         if not is_steady and not hasattr(self.source, "set_epoch"):
-            is_same = all(self._replay(i, seed) == digest for i, digest in enumerate(digests))
+            is_same = sum(not self._replay(i, digest) for i, digest in enumerate(digests)) == 0
+        elif number and self._draws.get(0, Draws()).used:
+            next(self._read(0))  # a loader with persistent workers draws their seed only once
         self._digests, self.batches = list(digests), state["batches"]
+        if start is None and not number and (self._draws or "draws" not in state):
+            self.peek(number, seed)  # as the run had done before its first checkpoint
         rest = None if start is None else self.open(number, seed)
         if rest is not None and start:
             skipped = sum(1 for _ in itertools.islice(rest, start))
@@ -126,10 +158,11 @@ class Stream:
             )
         return rest
 
-    def _replay(self, number: int, seed: int) -> str:
-        for _ in self.open(number, seed):
+    def _replay(self, number: int, digest: str) -> bool:
+        """Read a pass again, and tell whether it is as it was, as far as can be known."""
+        for _ in self._read(number):
             pass
-        return self._digests[number]
+        return self._digests[number] == digest or not self._draws[number].is_repeatable
 
 
 def as_batches(

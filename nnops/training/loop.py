@@ -115,8 +115,8 @@ class MainLoop:
 
         `N.deserialize` of a checkpoint returns `obj`, by default a list of the run's variables.
         All that the tasks' functions use is saved whether or not `obj` holds it; `variables` are
-        more to keep. A positive `max_checkpoint` deletes the oldest files beyond that many, but
-        never the best or the latest.
+        more to keep. A positive `max_checkpoint` deletes this run's oldest files beyond that
+        many, but never the best or the latest.
         `save_history` also writes the history as JSON, to that path or (`True`) beside `path`.
         """
         self._checkpoints = Checkpoints(
@@ -209,6 +209,8 @@ class MainLoop:
             for callback in hooks.callbacks:
                 callback._attach(self)
                 stack.callback(callback._close)
+            if self.cluster.is_chief:
+                stack.enter_context(self._checkpoints.locked())
             kind = SharedRun if self.cluster.size > 1 else Run
             self._run = run = kind(self, hooks, self._checkpoints)
             run.start(resume)

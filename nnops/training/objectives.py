@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 
 from nnops import backend as K
+from nnops.backend.losses import any_weighted, zero_unweighted
+from nnops.backend.measures import Measure, declare
+from nnops.backend.shapes import lookup
 from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph import Tensor
 from nnops.graph.spec import as_array, is_integer
@@ -30,8 +33,10 @@ def _classes(y_true: Tensor, y_pred: Tensor) -> Tensor:
     return K.cast(y_true[..., 0] if y_true.ndim == y_pred.ndim else y_true, "int64")
 
 
-def class_weights(prior_weights: Any, y_true: Tensor, y_pred: Tensor) -> Tensor:
-    """The weight of each row's class. Soft labels mix the weights."""
+def class_weights(
+    prior_weights: Any, y_true: Tensor, y_pred: Tensor, samples: Tensor | None
+) -> Tensor:
+    """The weight of each row's class. Soft labels mix them. `samples` are the rows' own weights."""
     priors, classes = prior_weights, y_pred.shape[-1] if y_pred.ndim > 1 else 1
     if isinstance(priors, dict):
         priors = [priors.get(i, 1.0) for i in range(max(classes or 0, max(priors) + 1, 2))]
@@ -42,7 +47,8 @@ def class_weights(prior_weights: Any, y_true: Tensor, y_pred: Tensor) -> Tensor:
             f"got shape {priors.shape}"
         )
     if holds_classes(y_true, y_pred):
-        return K.take(K.constant(priors, priors.dtype), _classes(y_true, y_pred), axis=0)
+        known = zero_unweighted(_classes(y_true, y_pred), samples, "prior_weights")
+        return lookup(K.constant(priors, priors.dtype), known)
     labels = K.cast(y_true, y_pred.dtype)
     if classes == 1:
         labels = labels[..., 0] if labels.ndim > 1 else labels
@@ -76,14 +82,16 @@ def _takes_weights(function: Callable[..., Any]) -> bool:
         return False
 
 
-def _call(function: Any, y_true: Tensor, y_pred: Tensor, **options: Any) -> Tensor:
+def _call(
+    function: Any, y_true: Tensor, y_pred: Tensor, samples: Tensor | None = None, **options: Any
+) -> Tensor:
     """Call a loss or a metric, with the labels in the form that it expects."""
     name = _name(function)
     if function is K.metrics.confusion_matrix:
         classes = y_pred.shape[-1] if y_pred.ndim > 1 else 1
         if classes is None:
             raise ShapeError(f"{name} needs the number of classes, but y_pred is {y_pred!r}")
-        return confusion_matrix(y_true, y_pred, max(classes, 2))
+        return confusion_matrix(y_true, y_pred, max(classes, 2), samples)
     if name.endswith("softmax_cross_entropy") and y_pred.shape[-1:] == (1,):
         raise ShapeError(
             f"{name} of one class is always 0, and y_pred has shape {y_pred.shape}; pass "
@@ -93,7 +101,10 @@ def _call(function: Any, y_true: Tensor, y_pred: Tensor, **options: Any) -> Tens
     if function is K.losses.softmax_cross_entropy and holds_classes(y_true, y_pred):
         # This form is cheaper, and refuses a class that is out of range.
         loss = K.losses.sparse_softmax_cross_entropy(_classes(y_true, y_pred), y_pred, **options)
-        return K.identity(loss, name)
+        labels = K.reshape(y_true, K.shape(_classes(y_true, y_pred)))
+        is_fraction = any_weighted(labels > K.cast(labels, "int64"), options.get("weights"), name)
+        measure = Measure(bad_targets=is_fraction if labels.dtype.kind == "f" else None)
+        return declare(K.identity(loss, name), measure)
     if name.startswith("sparse_"):
         y_true = _classes(y_true, y_pred)
     elif takes_one_hot and holds_classes(y_true, y_pred):
@@ -155,7 +166,11 @@ def _scalar(term: Tensor, weights: Tensor | None) -> Tensor:
 
 
 def build_metrics(
-    items: Sequence[Any], pairs: Sequence[Pair], indexed: Sequence[Tensor], what: str
+    items: Sequence[Any],
+    pairs: Sequence[Pair],
+    indexed: Sequence[Tensor],
+    what: str,
+    samples: Tensor | None,
 ) -> list[Tensor]:
     """The tensors for `items`, of which an integer stands for one of `indexed`."""
     metrics = []
@@ -167,12 +182,17 @@ def build_metrics(
         elif isinstance(item, Tensor):
             metrics.append(item)
         else:
-            metrics += [_call(item, *pair) for pair in _targets(items, position, pairs, what)]
+            metrics += [
+                _call(item, *pair, samples) for pair in _targets(items, position, pairs, what)
+            ]
     return metrics
 
 
-def confusion_matrix(y_true: Tensor, y_pred: Tensor, labels: int) -> Tensor:
-    """One score a row stands for two classes: it is a logit, or the sigmoid of one."""
+def confusion_matrix(y_true: Tensor, y_pred: Tensor, labels: int, samples: Tensor | None) -> Tensor:
+    """One score a row stands for two classes: it is a logit, or the sigmoid of one.
+
+    A row whose weight in `samples` is 0 is left out if its label is no class.
+    """
     classes = y_pred.shape[-1] if y_pred.ndim > 1 else 1
     if classes is not None and labels != max(classes, 2):
         raise ShapeError(f"there are {labels} labels, but y_pred scores {max(classes, 2)} classes")
@@ -181,4 +201,17 @@ def confusion_matrix(y_true: Tensor, y_pred: Tensor, labels: int) -> Tensor:
             y_pred = y_pred.inputs[0]
         is_second = y_pred > (0.5 if y_pred.primitive == "sigmoid" else 0.0)
         y_true, y_pred = (K.cast(K.flatten(t), "int64") for t in (y_true, is_second))
-    return K.metrics.confusion_matrix(y_true, y_pred, labels)
+        if samples is not None:
+            samples = K.flatten(zero_unweighted(K.ones(K.shape(is_second)), samples))
+    elif samples is not None and holds_classes(y_true, y_pred):
+        y_true, y_pred = _classes(y_true, y_pred), K.argmax(y_pred, axis=-1)
+    else:
+        samples = None
+    if samples is None:
+        return K.metrics.confusion_matrix(y_true, y_pred, labels)
+    is_class = (y_true >= 0) & (y_true < labels)
+    known = K.where(is_class, y_true, zero_unweighted(y_true, samples, "confusion_matrix"))
+    # Those rows stand at [0, 0], and are taken out there.
+    matrix = K.metrics.confusion_matrix(known, K.where(is_class, y_pred, 0), labels)
+    corner = np.eye(1, labels**2, dtype=np.int64).reshape(labels, labels)
+    return K.identity(matrix - K.sum(~is_class) * corner, "confusion_matrix")

@@ -146,7 +146,7 @@ class Progbar:
             self.reset()
         self._pending, self.seen = {}, self.seen + n
         for name, value in pending.items() if n else ():
-            self._totals.setdefault(name, Totals({})).add({name: value}, n)
+            self._totals.setdefault(name, Totals({})).add({name: value}, n, {})
         if self.target is not None and self.seen >= self.target:
             self.close()
         elif self._bar is not None and self._bar.is_stale():

@@ -14,7 +14,7 @@ from nnops.graph.lowering import Update
 from nnops.graph.traversal import leaves
 from nnops.ops import Model
 from nnops.training.callbacks import Callback
-from nnops.training.checks import amount, count, listed
+from nnops.training.checks import amount, listed
 from nnops.training.data import Arrays, as_batches
 from nnops.training.feeding import Feeder
 from nnops.training.loop import MainLoop
@@ -73,6 +73,7 @@ def train(
     checkpoint: Any = None,
     resume: bool = False,
     distributed: bool = False,
+    mode: str = "auto",
 ) -> Predictor:
     """Train the graph from `X` to `y_pred`, and return it as a function of arrays.
 
@@ -80,9 +81,10 @@ def train(
     `objectives`, plus `l1_regu * sum(|w|) + l2_regu * sum(w**2)` over the `Weight`s. Objectives
     and metrics are tensors or functions of `(y_true, y_pred)`; an integer metric indexes the
     objectives, and an integer training metric the metrics. The first metric drives early
-    stopping. `prior_weights` are per class, and multiply `sample_weights`, which are per training
-    row. `updates` are made with the optimizer's, and win over them. `init_vars` changes nothing,
-    since variables have their values from the start.
+    stopping, and `mode`, `"min"` or `"max"`, says which way it is better. `prior_weights` are per
+    class, and multiply `sample_weights`, which are per training row. `updates` are made with the
+    optimizer's, and win over them. `init_vars` changes nothing, since variables have their values
+    from the start.
 
     `checkpoint` is a path, or a dict of arguments for `MainLoop.set_checkpoint`; its `obj` is by
     default `N.Model(X, y_pred)`. With `distributed`, the workers in `TF_CONFIG` split each batch.
@@ -90,7 +92,6 @@ def train(
     loop = MainLoop(
         batch_size, seed, 2 if shuffle else 0, rollback, verbose, labels, distributed=distributed
     )
-    stopper = EarlyStopGeneralizationLoss("valid", 0, threshold, count(patience, "patience"))
     inputs, targets, outputs = (
         _tensors(value, name) for name, value in (("X", X), ("y_true", y_true), ("y_pred", y_pred))
     )
@@ -101,32 +102,38 @@ def train(
     pairs = list(zip(targets, outputs, strict=True)) if len(targets) == len(outputs) else []
     fed = [*inputs, *(target for target in targets if K.is_placeholder(target))]
 
-    weights = None
-    if prior_weights is not None:
-        if len(pairs) != 1:
-            raise ArgumentError("prior_weights need exactly one y_true and one y_pred")
-        weights = class_weights(prior_weights, *pairs[0])
-    if isinstance(sample_weights, Tensor):
-        fed += [t for t in K.ComputationGraph(sample_weights).placeholders if t not in fed]
-        weights, sample_weights = multiply_weights(weights, sample_weights), None
+    if prior_weights is not None and len(pairs) != 1:
+        raise ArgumentError("prior_weights need exactly one y_true and one y_pred")
+    valid_weights = sample_weights if isinstance(sample_weights, Tensor) else None
+    if valid_weights is not None:
+        fed += [t for t in K.ComputationGraph(valid_weights).placeholders if t not in fed]
     train_data, valid_data = _as_columns(train_data, fed), _as_columns(valid_data, fed)
-    train_fed, train_weights = fed, weights
-    if sample_weights is not None:
+    train_fed, train_weights = fed, valid_weights
+    if sample_weights is not None and valid_weights is None:
         column = checked_weights(sample_weights, "sample_weights", outputs[0].dtype)
         train_data = _with_column(train_data, fed, column)
-        train_fed = [*fed, K.placeholder((None, *column.shape[1:]), column.dtype, "sample_weights")]
-        train_weights = multiply_weights(weights, train_fed[-1])
+        train_weights = K.placeholder((None, *column.shape[1:]), column.dtype, "sample_weights")
+        train_fed = [*fed, train_weights]
 
-    def build(weights: Tensor | None) -> tuple[list[Tensor], list[Tensor]]:
+    def build(samples: Tensor | None) -> tuple[list[Tensor], list[Tensor]]:
+        weights = samples
+        if prior_weights is not None:
+            weights = multiply_weights(class_weights(prior_weights, *pairs[0], samples), samples)
         terms = build_objectives(listed(objectives), pairs, weights)
-        return terms, build_metrics(listed(metrics) or [0], pairs, terms, "metrics")
+        return terms, build_metrics(listed(metrics) or [0], pairs, terms, "metrics", samples)
 
     terms, scores = build(train_weights)
-    shown = build_metrics(listed(training_metrics), pairs, scores, "training_metrics")
-    if sample_weights is not None:
-        scores = build(weights)[1]
+    shown = build_metrics(
+        listed(training_metrics), pairs, scores, "training_metrics", train_weights
+    )
+    watched = (listed(metrics) or [0])[0]
+    if mode == "auto" and (scores[0] in terms or any(watched is f for f in listed(objectives))):
+        mode = "min"
+    stopper = EarlyStopGeneralizationLoss("valid", 0, threshold, patience, mode=mode)
+    if train_weights is not valid_weights:
+        scores = build(valid_weights)[1]
     if loop.labels and pairs and not any(is_confusion_matrix("", s) for s in scores):
-        scores.append(confusion_matrix(*pairs[0], len(loop.labels)))
+        scores.append(confusion_matrix(*pairs[0], len(loop.labels), valid_weights))
 
     trained = _parameters(parameters, terms)
     loss = K.identity(sum([*terms[1:], *_penalties(trained, l1_regu, l2_regu)], terms[0]), "loss")
@@ -135,11 +142,12 @@ def train(
     steps.update(as_updates(updates))
     loop.say(f"{optimizer!r} trains:" + "".join(f"\n  {v!r}" for v in trained), verbose=4)
 
-    feeder = Feeder(train_fed, pairs)
+    feeder = Feeder(train_fed, pairs, train_weights)
     step = K.function(feeder.inputs, [loss, *shown], steps, training=True)
     loop.set_train_task(step, train_data, epochs).train_task.prepare = feeder
+    loop.train_task.model = outputs
     if valid_data is not None:
-        feeder = Feeder(fed, pairs)
+        feeder = Feeder(fed, pairs, valid_weights)
         score = K.function(feeder.inputs, scores, training=False)
         loop.set_valid_task(score, valid_data, valid_freq).task("valid").prepare = feeder
     loop.set_callbacks([*listed(callbacks), None if valid_data is None else stopper])

@@ -9,6 +9,7 @@ import numpy as np
 from nnops.errors import DTypeError
 from nnops.graph import Tensor
 from nnops.graph.traversal import leaves
+from nnops.training.scalars import Formula
 
 Results = dict[str, Any]
 
@@ -60,16 +61,23 @@ class Totals:
     """Means over rows, so a short batch counts for less. Confusion matrices are summed.
 
     An output with a fixed shape is averaged element by element; any other becomes one number.
+    One that has a formula, such as a masked loss, is computed from the totals of its parts.
     """
 
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self._tensors = tensors
+    def __init__(
+        self, tensors: Mapping[str, Tensor], formulas: Mapping[str, Formula] | None = None
+    ) -> None:
+        self._tensors, self._formulas = tensors, formulas or {}
+        self.parts = {name: [0.0] * len(f.parts) for name, f in self._formulas.items()}
         self.rows = 0
         self.weighted: Results = {}
         self.counts: Results = {}
 
-    def add(self, results: Results, rows: int) -> None:
+    def add(self, results: Results, rows: int, parts: Mapping[Tensor, Any]) -> None:
         self.rows += rows
+        for name, totals in self.parts.items():
+            for i, (tensor, is_summed) in enumerate(self._formulas[name].parts):
+                totals[i] += float(parts[tensor]) * (1 if is_summed else rows)
         weighted = self.weighted
         for name, value in results.items():
             if not getattr(value, "ndim", 0):
@@ -83,11 +91,25 @@ class Totals:
 
     def results(self, names: Sequence[str]) -> Results:
         found = {name: total / self.rows for name, total in self.weighted.items()} | self.counts
+        for name, totals in self.parts.items() if self.rows else ():
+            formula = self._formulas[name]
+            pairs = zip(totals, formula.parts, strict=True)
+            found[name] = formula(
+                [x if is_summed else x / self.rows for x, (_, is_summed) in pairs]
+            )
         return {name: found.get(name, math.nan) for name in names}
 
     def get_state(self) -> dict[str, Any]:
-        return {"rows": self.rows, "weighted": dict(self.weighted), "counts": dict(self.counts)}
+        parts = {name: list(totals) for name, totals in self.parts.items()}
+        totals = {"weighted": dict(self.weighted), "counts": dict(self.counts), "parts": parts}
+        return {"rows": self.rows, **totals}
 
     def set_state(self, state: dict[str, Any]) -> None:
         self.rows = state["rows"]
         self.weighted, self.counts = dict(state["weighted"]), dict(state["counts"])
+        if self.rows:  # A pass whose parts were not kept is averaged over its rows.
+            saved = state.get("parts", {})
+            known = (
+                name for name, new in self.parts.items() if len(saved.get(name, ())) == len(new)
+            )
+            self.parts = {name: list(saved[name]) for name in known}

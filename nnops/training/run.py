@@ -4,23 +4,23 @@ Training is a series of moves, each one batch or the end of a pass. Callbacks on
 `_settle` does them between moves, where the whole run can be written down and taken up again.
 """
 
+import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from nnops.backend.functions import Function
+from nnops.backend.optimizers import Optimizer
+from nnops.errors import ArgumentError
+from nnops.roles import LearningRate, has_roles
+from nnops.training import generators, outline
 from nnops.training.callbacks import Hooks, NaNDetector
 from nnops.training.checkpoints import Checkpoints, Record
+from nnops.training.isolation import Isolation
+from nnops.training.rates import Schedule
 from nnops.training.results import Results, is_finite
-from nnops.training.scoring import KeepBest
-from nnops.training.state import (
-    State,
-    Values,
-    difference,
-    find_variables,
-    get_generators,
-    patched,
-    set_generators,
-)
-from nnops.training.tasks import Task, Timer
+from nnops.training.scoring import KeepBest, LRdecay
+from nnops.training.state import State, Values, difference, find_holders, find_variables, patched
+from nnops.training.tasks import Task, Timer, needs_parts
 
 if TYPE_CHECKING:
     from nnops.training.loop import MainLoop
@@ -60,7 +60,20 @@ class Run:
 
         trained = find_variables([self.task.func])
         rest = [*(task.func for task in loop.tasks[1:]), checkpoints.obj, checkpoints.extras]
-        self.state = State(list(dict.fromkeys([*trained, *find_variables(rest)])), trained)
+        variables = list(dict.fromkeys([*trained, *find_variables(rest)]))
+        holders = find_holders([self.task.func, *rest])
+        steps = [f for f in find_holders([self.task.func]) if isinstance(f, Function) and f.updates]
+        rates = [
+            *(v for v in variables if has_roles(v, LearningRate)),
+            *(holder.lr for holder in holders if isinstance(holder, Optimizer)),
+            *(c.lr for c in hooks.callbacks if isinstance(c, LRdecay) and c.lr is not None),
+        ]
+        self._schedule = Schedule(steps, rates)
+        self._outline = outline.outline(steps if checkpoints.path else [], self.task.model)
+        self.state = State(variables, trained, self._schedule.variables)
+        self._isolations = {
+            task: Isolation(task.func, variables, trained) for task in loop.tasks[1:]
+        }
         self._safe = Snapshot(0, self.state.read())
 
     def start(self, resume: bool) -> None:
@@ -69,14 +82,34 @@ class Run:
         for task in self.loop.tasks:
             task.reset()
         self.hooks.reset()
+        self._check_tasks(is_resumed=record is not None)
         if record is not None:
             self._restore(record)
             self.loop.say(f"Resuming at step {self.task.step} from {self._place()}")
             return
-        for task in self.loop.tasks:
-            task.check_data(self.seed)
         self.checkpoints.start_afresh()
         self._save(is_last=False)
+
+    def _check_tasks(self, is_resumed: bool) -> None:
+        """Read each task's first batch, unless the checkpoint will say where its data stands."""
+        start, tasks = generators.get_states(), self.loop.tasks
+        if not is_resumed:
+            self.task.check_data(self.seed)
+        for position, task in enumerate(tasks):
+            if any(_share_an_iterator(task, other) for other in tasks[:position]):
+                continue
+            if task is self.loop.eval_task or (task is self.valid and not is_resumed):
+                with generators.forked(start):
+                    task.check_data(self.seed)
+        for task in (task for task in tasks if not isinstance(task.func, Function)):
+            if any(isinstance(f, Function) and needs_parts(f) for f in find_holders([task.func])):
+                warnings.warn(
+                    f"the function of {task.name!r} hides a weighted or masked mean inside Python "
+                    "code, so its history is a mean over rows, which depends on the batch size; "
+                    "give the task the K.function itself",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
 
     def interrupt(self) -> None:
         self.asked.interrupt = True
@@ -100,6 +133,7 @@ class Run:
                 self._move(self.task)
                 self._settle()
         finally:
+            self._schedule.leave()
             if self.best is not None and self.loop.allow_rollback:
                 self.state.roll_back(self.best.values)
             elif self.state.read_if_finite() is None:
@@ -118,28 +152,42 @@ class Run:
             self.stop_reason = "interrupted"
 
     def _move(self, task: Task) -> None:
-        """Run the task's next batch, or end its pass."""
+        """Run the training task's next batch, or end its pass."""
+        if not self._run_batch(task):
+            self._secure()
+            self.hooks.fire("epoch_end", task, task.end_pass(task.step))
+
+    def _run_batch(self, task: Task) -> bool:
+        """Whether the pass had another batch."""
         fire = self.hooks.fire
         self._is_saved = False
         if not task.is_in_pass:
             task.begin_pass(self.seed)
             fire("epoch_start", task, task.data)
-        batch = task.next_batch()
-        if batch is None:
-            if task is self.task:
-                self._secure()
-            fire("epoch_end", task, task.end_pass(self.task.step))
-            return
+        if (batch := task.next_batch()) is None:
+            return False
+        if task is not self.task:
+            self._isolations[task].fit(batch)
         fire("batch_start", task, batch)
-        results, rows = task.run_batch(batch)
+        results, rows, parts = task.run_batch(batch)
         if task is not self.task or self._is_sound(results):
-            task.totals.add(results, rows)
+            task.totals.add(results, rows, parts)
         fire("batch_end", task, results)
+        return True
 
     def _finish_pass(self, task: Task) -> None:
-        passes = task.epoch
-        while task.epoch == passes and not self._agreed().interrupt:
-            self._move(task)
+        """Validate or evaluate, unless that is interrupted."""
+        if task is self.valid and _share_an_iterator(task, self.task) and self.task.is_in_pass:
+            raise ArgumentError(
+                "a loader with persistent workers has one iterator, so validating on it would cut "
+                "the epoch short; give validation a loader of its own"
+            )
+        with self._isolations[task].entered(is_new_pass=not task.is_in_pass):
+            while not (is_interrupted := self._agreed().interrupt) and self._run_batch(task):
+                pass
+        if not is_interrupted:
+            self._isolations[task].paused = None
+            self.hooks.fire("epoch_end", task, task.end_pass(self.task.step))
 
     def _agreed(self) -> Requests:
         """What has been asked. Every decision to stop, save or roll back is read from here."""
@@ -256,28 +304,53 @@ class Run:
             "valid": self.valid and self.valid.get_state(),
             "validated": self._validated,
             "callbacks": self.hooks.get_state(),
-            "generators": get_generators(),
+            "generators": generators.get_states(),
+            "outline": self._outline,
+            "mode": self._judge and self._judge.monitor.mode,
+            "rates": self._schedule.get_state(self.state.variables),
+            "paused": self.valid and self._isolations[self.valid].paused,
         }
 
     def _restore(self, record: Record) -> None:
         """Nothing changes unless the record fits this run."""
-        self.state.check_match(record["variables"])
+        theirs = record["variables"]
+        rates = record.get("rates") or [has_roles(v, LearningRate) for v in theirs]
+        schedule = {v for v, rate in zip(theirs, rates, strict=True) if rate is not False}
+        places = self.state.match(theirs, schedule)
+        outline.check_model(record.get("outline", self._outline), self._outline)
+        if self._judge and record["best"]:
+            self._judge.monitor.check_mode(record["best"]["monitor"], record.get("mode"))
         pairs = ((self.task, record["train"]), (self.valid, record["valid"]))
         saved = [(task, state) for task, state in pairs if task and state]
         for task, state in saved:
             task.check_state(state)
         self.seed = record["seed"]
-        for task, state in saved:
+        for task, state in sorted(saved, key=lambda pair: pair[1]["batch"] is not None):
             task.set_state(state, self.seed)
-        set_generators(record["generators"])
+        generators.set_states(record["generators"])
+        outline.report_changes(record.get("outline", self._outline), self._outline)
 
-        shown = [variable.read() for variable in record["variables"]]
+        def ours(values: Values) -> Values:
+            pairs = zip(places, self.state.read(), strict=True)
+            return [own if place is None else values[place] for place, own in pairs]
+
+        shown = [variable.read() for variable in theirs]
         latest, safe, best = patched(record["latest"], shown), record["safe"], record["best"]
-        self.state.write(latest)
-        self._safe = Snapshot(safe["step"], patched(safe["values"], latest))
-        self.best = best and Snapshot(**best | {"values": patched(best["values"], shown)})
+        self._safe = Snapshot(safe["step"], ours(patched(safe["values"], latest)))
+        self.best = best and Snapshot(**best | {"values": ours(patched(best["values"], shown))})
+        if self.valid and (paused := record.get("paused")):
+            self._isolations[self.valid].paused = paused | {"values": ours(paused["values"])}
+        shown = ours(shown)
+        self.state.write(ours(latest))
+        for variable, place in zip(self.state.variables, places, strict=True):
+            if place is not None:
+                self._schedule.resume(variable, theirs[place], rates[place])
         self._validated = record["validated"]
         self.hooks.set_state(record["callbacks"])
         # Should the run end here, its last file must still show the best weights.
         final = self.best.values if self.best and self.loop.allow_rollback else shown
         self._is_saved = self.state.are_alike(final, shown)
+
+
+def _share_an_iterator(a: Task, b: Task) -> bool:
+    return a.data is b.data and getattr(a.data, "persistent_workers", False)

@@ -2,11 +2,13 @@
 
 import math
 import re
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from nnops.backend.functions import Function
 from nnops.backend.optimizers import Optimizer
 from nnops.backend.state import set_value
 from nnops.errors import ArgumentError, DTypeError
@@ -15,6 +17,7 @@ from nnops.roles import LearningRate, has_roles
 from nnops.training.callbacks import Callback
 from nnops.training.checks import amount, count
 from nnops.training.results import Results, is_confusion_matrix, scalars
+from nnops.training.scalars import Formulas
 from nnops.training.state import find_variables
 from nnops.training.tasks import Task
 
@@ -23,7 +26,7 @@ if TYPE_CHECKING:
 
 
 def is_accuracy(name: str, tensor: Tensor | None) -> bool:
-    """Whether an output is called an accuracy, or is the mean of an equality."""
+    """A guess: whether an output is called an accuracy, or is the mean of an equality."""
     while tensor is not None and tensor.primitive in ("identity", "divide", "sum", "cast"):
         tensor = tensor.inputs[0]
     is_named = re.search("accuracy|(?<![a-z])acc(?![a-z])", name.lower())
@@ -45,11 +48,48 @@ class Monitor:
 
     def attach(self, loop: "MainLoop") -> None:
         default = loop.valid_task or loop.train_task
+        self._train_task, self.mode = loop.train_task, self._mode
         self.task = default if self._task_name is None else loop.task(self._task_name)
         if self.task.outputs and self._output is not None:
             name = self.task.output_name(self._output)
             if self._get_value is None and is_confusion_matrix(name, self.task.outputs[name]):
                 raise self._not_a_number(self.task.outputs[name].shape)
+            self._rises(name)
+
+    def check_mode(self, name: str, mode: str | None) -> None:
+        """Refuse a checkpoint that chose its best model by this output, the other way round."""
+        if {mode, self.mode} == {"min", "max"} and (self._output is None or name == self.name):
+            raise ArgumentError(
+                f'the checkpoint chose its best model with mode="{mode}", and this run has '
+                f'mode="{self.mode}"; use another path, or pass resume=False to start afresh'
+            )
+
+    def _rises(self, name: str) -> bool:
+        """Whether higher is better."""
+        if self.mode == "auto":
+            self.mode = "min" if self._get_value is not None else self._find_mode(name)
+        return self.mode == "max"
+
+    def _find_mode(self, name: str) -> str:
+        tensor, train = self.task.outputs.get(name), self._train_task
+        is_loss = name == "loss" or (
+            self.task.func is train.func and [name] == train.output_names[:1]
+        )
+        if tensor is not None and isinstance(self.task.func, Function):
+            formulas = Formulas(self.task.func)
+            if declared := formulas.mode(tensor):
+                return declared
+            is_loss |= formulas.is_loss(tensor, next(iter(train.outputs.values()), None))
+        guess = "max" if is_accuracy(name, tensor) else "min"
+        if guess == "max" or not is_loss:
+            warnings.warn(
+                f"nothing says which way {self.name} is better, so it is guessed that "
+                f'{"higher" if guess == "max" else "lower"} is; pass mode="min" or mode="max" to '
+                "train, or to the callback that watches it",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return guess
 
     def _key(self) -> str:
         """By default, the first output that is one number."""
@@ -75,9 +115,7 @@ class Monitor:
             value = self._get_value(value)
         if np.size(value) != 1:
             raise self._not_a_number(np.shape(value))
-        is_auto = self._mode == "auto" and self._get_value is None
-        rises = self._mode == "max" or (is_auto and is_accuracy(name, self.task.outputs.get(name)))
-        return float(np.asarray(value).item()) * (-1 if rises else 1)
+        return float(np.asarray(value).item()) * (-1 if self._rises(name) else 1)
 
 
 class KeepBest(Callback):
@@ -144,8 +182,8 @@ class EarlyStopGeneralizationLoss(_EarlyStop):
     """Stop at `patience` strikes since the best score. A strike rolls back to the best model.
 
     It is a strike when `100 * (value - best) / |best|` passes `threshold`, or the value is not
-    finite. Lower is better, except for an accuracy or with `mode="max"`. `get_value` turns the
-    output's mean over the pass into the value, for which lower is then better.
+    finite. `mode` is `"min"` or `"max"`; built-in losses and metrics declare their own.
+    `get_value` turns the output's mean over the pass into the value, for which lower is better.
     """
 
     def __init__(

@@ -3,52 +3,60 @@
 import dis
 import functools
 import inspect
-import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
-from nnops import settings
 from nnops.backend.functions import Function
 from nnops.backend.optimizers import Optimizer
 from nnops.errors import ArgumentError
 from nnops.graph import Variable
 from nnops.graph.traversal import post_order
 from nnops.ops import NNOps
-from nnops.roles import LearningRate, has_roles
+from nnops.roles import RandomState, has_roles
 
 Values = list[np.ndarray]
 
 _SEARCH_DEPTH = 6
 
 
-def find_variables(roots: Iterable[Any]) -> list[Variable]:
-    """The variables behind functions, ops and optimizers, in an order that a rerun repeats.
+Holder = Variable | Function | NNOps | Optimizer
+
+
+def find_holders(roots: Iterable[Any]) -> list[Holder]:
+    """The variables, functions, ops and optimizers behind `roots`, in an order that reruns repeat.
 
     A plain Python function is searched for those that it refers to.
     """
-    found: dict[Variable, None] = {}
+    found: list[Holder] = []
     seen: dict[int, Any] = {}
 
     def visit(value: Any, depth: int) -> None:
         if isinstance(value, int | float | str) or id(value) in seen or depth > _SEARCH_DEPTH:
             return
         seen[id(value)] = value
-        if isinstance(value, Variable):
-            found[value] = None
-        elif isinstance(value, Function):
-            found.update(dict.fromkeys(value.program().variables))
-        elif isinstance(value, NNOps | Optimizer):
-            found.update(dict.fromkeys(value.variables))
+        if isinstance(value, Holder):
+            found.append(value)
         else:
             for item in _referents(value):
                 visit(item, depth + 1)
 
     for root in roots:
         visit(root, 0)
-    return list(found)
+    return found
+
+
+def find_variables(roots: Iterable[Any]) -> list[Variable]:
+    found: list[Variable] = []
+    for holder in find_holders(roots):
+        if isinstance(holder, Variable):
+            found.append(holder)
+        else:
+            found += (holder.program() if isinstance(holder, Function) else holder).variables
+    return list(dict.fromkeys(found))
 
 
 def _referents(value: Any) -> Iterable[Any]:
@@ -83,8 +91,13 @@ def _names_used(function: Any) -> Iterator[Any]:
 class State:
     """A run's variables. A snapshot is a list of their values, which are immutable."""
 
-    def __init__(self, variables: Sequence[Variable], learned: Iterable[Variable]) -> None:
-        self.variables = list(variables)
+    def __init__(
+        self,
+        variables: Sequence[Variable],
+        learned: Iterable[Variable],
+        schedule: Collection[Variable],
+    ) -> None:
+        self.variables, self.schedule = list(variables), schedule
         for variable in learned:
             if variable.is_learned and np.isnan(variable.read()).any():
                 raise ArgumentError(f"{variable!r} holds NaN before the first step")
@@ -107,13 +120,13 @@ class State:
     def roll_back(self, values: Values) -> None:
         """Go back in everything but the learning rate, whose schedule only moves forward."""
         for variable, value in zip(self.variables, values, strict=True):
-            if not has_roles(variable, LearningRate):
+            if variable not in self.schedule:
                 variable.write(value)
 
     def are_alike(self, a: Values, b: Values) -> bool:
         """Whether rolling back from one to the other would change nothing."""
         changes = zip(self.variables, difference(a, b), strict=True)
-        return all(change is None or has_roles(v, LearningRate) for v, change in changes)
+        return all(change is None or v in self.schedule for v, change in changes)
 
     @contextmanager
     def showing(self, values: Values | None) -> Iterator[None]:
@@ -128,18 +141,32 @@ class State:
         finally:
             self.write(current)
 
-    def check_match(self, saved: Sequence[Variable]) -> None:
-        remedy = "resume with the model and optimizer that wrote it, or use another path"
-        for ours, theirs in zip(self.variables, saved, strict=False):
-            if (ours.name, ours.spec) != (theirs.name, theirs.spec):
-                raise ArgumentError(
-                    f"the checkpoint has {theirs!r} where this run has {ours!r}; {remedy}"
-                )
-        if len(saved) != len(self.variables):
+    def match(
+        self, saved: Sequence[Variable], saved_schedule: Collection[Variable]
+    ) -> list[int | None]:
+        """Where each variable stands among the `saved` ones.
+
+        Random streams and schedules come and go with a rate, so they need no partner.
+        """
+        unmatched: dict[object, list[int]] = defaultdict(list)
+        for position, variable in enumerate(saved):
+            unmatched[variable.name, variable.spec].append(position)
+        places = [
+            found.pop(0) if (found := unmatched[v.name, v.spec]) else None for v in self.variables
+        ]
+        ours = [v for v, place in zip(self.variables, places, strict=True) if place is None]
+        theirs = [saved[place] for found in unmatched.values() for place in found]
+        optional = {*self.schedule, *saved_schedule}
+        has, had = (
+            next((repr(v) for v in side if v not in optional and not has_roles(v, RandomState)), "")
+            for side in (ours, theirs)
+        )
+        if had or has:
             raise ArgumentError(
-                f"the checkpoint has {len(saved)} variables and this run has "
-                f"{len(self.variables)}; {remedy}"
+                f"the checkpoint has {had or 'nothing'} where this run has {has or 'nothing'}; "
+                "resume with the model and optimizer that wrote it, or use another path"
             )
+        return places
 
 
 def _is_finite(array: np.ndarray) -> bool:
@@ -156,20 +183,3 @@ def difference(values: Values, base: Values) -> list[np.ndarray | None]:
 
 def patched(changes: Sequence[np.ndarray | None], base: Values) -> Values:
     return [old if new is None else new for new, old in zip(changes, base, strict=True)]
-
-
-def get_generators() -> dict[str, Any]:
-    """The process's random generators, which a step or a callback may draw from."""
-    version, words, gauss = random.getstate()
-    return {
-        "nnops": settings.get_rng().get_state(legacy=False),
-        "numpy": np.random.get_state(legacy=False),
-        "python": (version, np.array(words, np.uint32), gauss),
-    }
-
-
-def set_generators(state: dict[str, Any]) -> None:
-    settings.get_rng().set_state(state["nnops"])
-    np.random.set_state(state["numpy"])
-    version, words, gauss = state["python"]
-    random.setstate((version, tuple(words.tolist()), gauss))

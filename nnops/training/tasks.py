@@ -1,17 +1,19 @@
 """A task is a step function, its data, and how far it has got. A timer says when one is due."""
 
-import itertools
+import copy
 import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from nnops.backend import misuse
 from nnops.backend.functions import Function
 from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph import Tensor
 from nnops.graph.spec import is_integer
 from nnops.training.checks import amount
-from nnops.training.data import Arrays, Batch, as_batches
+from nnops.training.data import Batch, as_batches
 from nnops.training.results import Results, Totals, checked_result, output_names, output_values
+from nnops.training.scalars import Formula, Formulas
 
 if TYPE_CHECKING:
     from nnops.training.loop import MainLoop
@@ -38,7 +40,11 @@ class Task:
         self.outputs: dict[str, Tensor] = (
             dict(zip(self.output_names, func.outputs, strict=True)) if self.output_names else {}
         )
-        self._returns_flat_list = _is_flat_list(func._structure if self.outputs else None)
+        self._formulas = _formulas(func) if isinstance(func, Function) else {}
+        self._parts = list({x: x for f in self._formulas.values() for x, _ in f.parts})
+        self._step = _with_outputs(func, self._parts) if self._parts else func
+        self._returns_flat_list = _is_flat_list(self._step._structure if self.outputs else None)
+        self.model: list[Tensor] = []  # its outputs, where the step does not show them
         self.data = data
         self.source = as_batches(data, self._inputs, size, shuffle_level, f"the data of {name!r}")
         self.prepare: Callable[[Batch], Batch] | None = None  # turns a batch into the step's inputs
@@ -48,9 +54,10 @@ class Task:
         self.epoch = self.batch = self.step = self.samples = 0
         self.history: dict[str, list[Any]] = {}
         self.history_steps: list[int] = []
-        self.totals = Totals(self.outputs)
+        self.totals = Totals(self.outputs, self._formulas)
+        self.source.reset()
         self._rest: Iterator[Batch] | None = None
-        self._unread: Iterator[Batch] | None = None
+        self._check_targets: misuse.TargetCheck | None = None
 
     @property
     def batches(self) -> int | None:
@@ -88,12 +95,7 @@ class Task:
 
     def check_data(self, seed: int) -> None:
         """Read the next batch ahead, so that bad data is refused before any step."""
-        if self._rest is not None:
-            return
-        batches = self.source.open(self.epoch, seed)
-        batch = next(batches)
-        if not isinstance(self.source, Arrays):
-            self._unread = itertools.chain([batch], batches)
+        batch = self.source.peek(self.epoch, seed)
         if isinstance(self.func, Function):
             batch = batch if self.prepare is None else self.prepare(batch)
             try:
@@ -102,16 +104,22 @@ class Task:
                 raise type(error)(f"the data of {self.name!r} does not fit: {error}") from None
 
     def begin_pass(self, seed: int) -> None:
-        self._rest, self._unread = self._unread or self.source.open(self.epoch, seed), None
+        self._rest, self._check_targets = self.source.open(self.epoch, seed), None
+        if not self.epoch and isinstance(func := self.func, Function):
+            roots = [*func.outputs, *(new for _, new in func.updates)]
+            misuse.check_mode(func.inputs, func.updates, func._mode())
+            self._check_targets = misuse.TargetCheck(func.inputs, roots, func._mode()) or None
 
     def next_batch(self) -> Batch | None:
         assert self._rest is not None
         batch = next(self._rest, None)
         return batch if batch is None or self.prepare is None else self.prepare(batch)
 
-    def run_batch(self, batch: Batch) -> tuple[Results, int]:
-        """One step: its outputs by name, and the rows that they stand for."""
-        returned = self.func(*batch)
+    def run_batch(self, batch: Batch) -> tuple[Results, int, dict[Tensor, Any]]:
+        """One step: its outputs by name, the rows that they stand for, and their parts."""
+        if self._check_targets is not None:
+            self._check_targets(self._step._arrays(batch, {}))
+        returned = self._step(*batch)
         if self._returns_flat_list:
             values = returned
         else:
@@ -123,7 +131,8 @@ class Task:
                         checked_result(name, value)
         rows = len(batch[0]) if batch[0].ndim else 1
         self.batch, self.step, self.samples = self.batch + 1, self.step + 1, self.samples + rows
-        return dict(zip(self.output_names, values, strict=False)), rows
+        parts = dict(zip(self._parts, values[len(self.outputs) :], strict=False))
+        return dict(zip(self.output_names, values, strict=False)), rows, parts
 
     def end_pass(self, training_step: int) -> Results:
         results = self.totals.results(self.output_names)
@@ -131,7 +140,7 @@ class Task:
             self.history.setdefault(name, []).append(value)
         self.history_steps.append(training_step)
         self.epoch, self.batch, self._rest = self.epoch + 1, 0, None
-        self.totals = Totals(self.outputs)
+        self.totals = Totals(self.outputs, self._formulas)
         return results
 
     def get_state(self) -> dict[str, Any]:
@@ -167,6 +176,24 @@ class Task:
 
     def __repr__(self) -> str:
         return f"<task {self.name!r}, epoch {self.epoch}, batch {self.batch}>"
+
+
+def _formulas(function: Function) -> dict[str, Formula]:
+    """For each output whose mean over rows would depend on the batch size, its formula."""
+    reader, names = Formulas(function), output_names(function._structure)
+    found = zip(names, map(reader.over_batches, function.outputs), strict=True)
+    return {name: formula for name, formula in found if formula}
+
+
+def needs_parts(function: Function) -> bool:
+    return bool(_formulas(function))
+
+
+def _with_outputs(function: Function, more: list[Tensor]) -> Function:
+    """A twin of `function` that returns one flat list, with `more` at its end."""
+    twin = copy.copy(function)
+    twin._structure = twin.outputs = [*function.outputs, *more]
+    return twin
 
 
 def _is_flat_list(outputs: Any) -> bool:

@@ -92,6 +92,20 @@ def recipe(rank):
 
 
 @scenario
+def masked_and_stateful(rank):
+    nnops.configure(seed=1 + rank)
+    x, mask = K.placeholder((None, 5, 3)), K.placeholder((None, 5))
+    model = N.GRU(3, stateful=True)
+    loss = K.losses.mean_squared_error(x, model(x), mask)
+    data = X, np.arange(5) <= np.arange(33)[:, None] % 4
+    loop = T.MainLoop(8, verbose=0, distributed=True)
+    step = K.function([x, mask], loss, K.optimizers.SGD(0.1).minimize(loss))
+    loop.set_train_task(step, tuple(column[:16] for column in data))
+    loop.set_valid_task(K.function([x, mask], loss), tuple(column[16:] for column in data), 0.5)
+    return outcome(loop.run(), model)
+
+
+@scenario
 def nan_in_one_row(rank):
     poisoned = X.copy()
     poisoned[7] = np.nan

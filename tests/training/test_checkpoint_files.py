@@ -1,15 +1,20 @@
 import json
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import DATA, assert_same_bits
+from support import DATA, ROOT, assert_same_bits
 from training_support import AtBatch, Job, Scripted, blobs
 
 import nnops
 from nnops import backend as K
 from nnops import nnet as N
 from nnops import training
-from nnops.archive import records
+from nnops.archive import container, manifest, records
 from nnops.training import checkpoints
 
 
@@ -90,30 +95,123 @@ def test_one_file_never_gets_a_worse_model(tmp_path, rollback):
     assert seen == [{"m": w} for w in (1, 2, 2, 2, 5)]
 
 
-def test_a_fresh_run_keeps_an_earlier_runs_best_until_it_is_beaten(tmp_path):
+def test_a_fresh_run_rotates_only_its_own_files(tmp_path):
     scripted(tmp_path / "m", [3, 1], max_checkpoint=1).run()
-    scripted(tmp_path / "m", [5, 4, 3], max_checkpoint=1).run()
+    scripted(tmp_path / "m", [5, 4, 3], 2, max_checkpoint=1).run()
+    assert on_disk(tmp_path) == {"m.2": 2, "m.5": 2}
+    scripted(tmp_path / "m", [5, 4, 0], max_checkpoint=1).run(resume=True)
     assert on_disk(tmp_path) == {"m.2": 2, "m.6": 3}
-    scripted(tmp_path / "m", [0.5], max_checkpoint=1).run()
-    assert on_disk(tmp_path) == {"m.8": 1}
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir() if file.is_file()}
+
+
+@pytest.mark.filterwarnings("ignore:.*resuming from")
+def test_rotation_keeps_whatever_else_has_a_numbered_name(tmp_path):
+    scripted(tmp_path / "m", [4, 3, 2, 1], 2).run()
+    N.serialize([1], tmp_path / "m.1", override=True)  # over one of the run's own
+    (tmp_path / "m.7").write_bytes((tmp_path / "m.2").read_bytes())  # a backup
+    N.serialize([2], tmp_path / "m.8")
+    (tmp_path / "m.20261225").write_text("notes")
+    (tmp_path / "m.20261226").mkdir()
+    theirs = {k: v for k, v in contents(tmp_path).items() if k not in ("m.0", "m.2")}
+    assert scripted(tmp_path / "m", [4, 3, 2, 1], max_checkpoint=1).run(resume=True) == 4
+    assert contents(tmp_path).items() >= theirs.items()
+    assert contents(tmp_path).keys() - theirs.keys() == {"m.2", "m.20261228"}
 
 
 def test_a_fresh_run_sets_an_earlier_runs_one_file_aside(tmp_path):
     scripted(tmp_path / "m", [3, 1], increasing=False).run()
-    scripted(tmp_path / "m", [5], increasing=False).run()
-    assert on_disk(tmp_path) == {"m": 1, "m.previous": 2}
+    scripted(tmp_path / "m", [5], increasing=False, rollback=False).run()
+    scripted(tmp_path / "m", [5, 4, 3], increasing=False).run()
+    assert on_disk(tmp_path) == {"m": 3, "m.previous": 2, "m.previous1": 1}
+
+
+@pytest.mark.parametrize("resume", [False, True])
+@pytest.mark.parametrize("content", [b"notes", N.serialize([1])], ids=["text", "model"])
+def test_one_file_or_the_history_never_replaces_something_else(tmp_path, content, resume):
+    (tmp_path / "m").write_bytes(content)
+    with pytest.raises(nnops.ArchiveError, match="use another path"):
+        scripted(tmp_path / "m", [1], increasing=False).run(resume)
+    with pytest.raises(nnops.ArchiveError, match="not a training history"):
+        scripted(tmp_path / "run", [1], save_history=tmp_path / "m").run(resume)
+    assert contents(tmp_path) == {"m": content}
+
+
+def test_a_model_saved_over_the_one_file_during_a_run_is_kept(tmp_path):
+    save = AtBatch(3, lambda _: N.serialize(K.variable(9.0), tmp_path / "m", override=True))
+    scripted(tmp_path / "m", [3, 2, 1], None, [save], increasing=False).run()
+    assert on_disk(tmp_path) == {"m": 3, "m.previous": 9}
+
+
+@pytest.mark.parametrize("spelling", ["real/m", "link/m", "real/../real/m"])
+def test_a_second_live_run_is_refused(tmp_path, monkeypatch, spelling):
+    (tmp_path / "real").mkdir()
+    (tmp_path / "link").symlink_to(tmp_path / "real")
+    monkeypatch.chdir(tmp_path)
+
+    def others(task):
+        with ThreadPoolExecutor() as pool, pytest.raises(FileExistsError, match="another run"):
+            pool.submit(scripted(spelling, [1]).run).result()
+        scripted(f"{spelling}2", [1]).run()
+
+    scripted(tmp_path / "real" / "m", [2, 1], None, [AtBatch(1, others)]).run()
+    assert on_disk(tmp_path / "real").keys() == {"m.0", "m.1", "m.2", "m2.0", "m2.1"}
+
+
+HOLDER = """
+import os, sys, numpy as np
+from nnops import training
+
+def step(x):
+    if not os.fork():  # as a data loader's worker is
+        print("running", flush=True)
+    sys.stdin.read()
+    os._exit(0)
+
+training.MainLoop(verbose=0).set_train_task(step, np.zeros(1)).set_checkpoint(sys.argv[1]).run()
+"""
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs fork and SIGKILL")
+def test_a_killed_run_holds_no_lock_even_if_its_child_lives_on(tmp_path):
+    command = [sys.executable, "-c", HOLDER, tmp_path / "m"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, env={**os.environ, "PYTHONPATH": str(ROOT)}, **pipes) as holder:
+        assert holder.stdout.readline() == b"running\n"
+        with pytest.raises(FileExistsError, match="another run"):
+            scripted(tmp_path / "m", [1]).run()
+        holder.send_signal(signal.SIGKILL)
+        holder.wait()
+        scripted(tmp_path / "m", [1]).run()
+    assert contents(tmp_path).keys() == {"m.0", "m.1", "m.2"}
 
 
 @pytest.mark.parametrize(
     "damage", [lambda b: b"", lambda b: b[:-9], lambda b: b[:-1] + bytes([b[-1] ^ 1])]
 )
-def test_a_damaged_newest_is_reported_and_the_one_before_used(tmp_path, damage):
+@pytest.mark.parametrize("folder", ["runs", "pickled_data upgrade nnops"])
+def test_a_damaged_newest_is_reported_and_the_one_before_used(tmp_path, damage, folder):
+    tmp_path /= folder
     scripted(tmp_path / "m", [4, 3, 2, 1], 2).run()
     (tmp_path / "m.2").write_bytes(damage((tmp_path / "m.2").read_bytes()))
     run = scripted(tmp_path / "m", [4, 3, 2, 1], max_checkpoint=4)
     with pytest.warns(RuntimeWarning, match=r"m\.2.*resuming from .*m\.1"):
         assert run.run(resume=True) == 4
+    (tmp_path / "m.2").unlink()  # it was kept, since nothing shows whose it is
     assert on_disk(tmp_path) == {"m.1": 1, "m.3": 2, "m.4": 3, "m.5": 4}
+
+
+@pytest.mark.parametrize("change", [{"format": 99}, {"requires": ["warp"]}])
+def test_a_whole_checkpoint_that_cannot_be_read_is_not_passed_over(tmp_path, change):
+    scripted(tmp_path / "m", [2, 1]).run()
+    with (tmp_path / "m.2").open("rb") as file:
+        fields = json.loads(container.read_header(file.read).manifest)
+    text = manifest.dumps(fields | change | {"tensors": {}})
+    (tmp_path / "m.2").write_bytes(b"".join(container.chunks(text, {})))
+    with pytest.raises(nnops.ArchiveError, match="m.2.*upgrade nnops"):
+        scripted(tmp_path / "m", [2, 1]).run(resume=True)
 
 
 def test_what_cannot_be_resumed_is_an_error_not_a_fresh_start(tmp_path, monkeypatch):
@@ -172,6 +270,23 @@ def test_a_version_1_checkpoint_still_resumes(tmp_path):
     assert run.run(resume=True) == 2
     assert run.loop.stop_reason == "early"
     assert run.loop.history == {"train": {"w": [0, 1, 2, 3, 4]}, "valid": {"loss": [5, 1, 3, 4, 2]}}
+
+
+def test_checkpoints_that_list_no_files_are_rotated_by_the_run_that_they_lead_to(
+    tmp_path, monkeypatch
+):
+    def as_release_1(file, obj, extras, record, allow_pickle, write=records.write):
+        added = {"number", "earlier", "outline", "rates", "paused", "mode"}
+        write(file, obj, extras, {k: record[k] for k in record.keys() - added}, allow_pickle)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(records, "write", as_release_1)
+        scripted(tmp_path / "m", [9]).run()
+        scripted(tmp_path / "m", [4, 3, 2, 1], 3).run()
+    (tmp_path / "m.2").unlink()
+    (tmp_path / "m.0").unlink()
+    scripted(tmp_path / "m", [4, 3, 2, 1], max_checkpoint=2).run(resume=True)
+    assert on_disk(tmp_path) == {"m.1": 1, "m.5": 3, "m.6": 4}
 
 
 def test_a_callback_added_on_resuming_must_beat_the_best_so_far(tmp_path):

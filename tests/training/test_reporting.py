@@ -20,6 +20,8 @@ def classifying(callbacks=(), verbose=0):
 
 
 def test_nothing_is_printed_at_verbose_0(capfd):
+    classifying()  # A framework may print when it is first imported.
+    capfd.readouterr()
     classifying([training.EpochSummary(), training.EarlyStopPatience(patience=1)])
     assert capfd.readouterr() == ("", "")
 

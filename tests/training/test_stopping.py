@@ -37,11 +37,6 @@ def test_strikes(callback, scores, steps, best):
         assert (run.loop.step, run.loop.best_step) == (steps, best)
 
 
-def test_an_accuracy_is_better_when_higher():
-    assert Scripted([0.5, 0.9, 0.7], name="val_acc").run() == 2
-    assert Scripted([0.5, 0.9, 0.7], name="accumulated").run() == 1
-
-
 def test_a_strike_rolls_back_unless_that_is_off():
     for rollback, seen, last in ((True, [0, 1, 1, 1], 1), (False, [0, 1, 2, 3], 4)):
         run = Scripted([1, 9, 9, 9], [Generalization(patience=9)], allow_rollback=rollback)
@@ -148,9 +143,30 @@ def test_the_rate_decays(options, rates):
     assert seen == rates
 
 
+@pytest.mark.filterwarnings("ignore:nothing says")
 def test_the_default_score_is_the_first_output_that_is_a_number():
     run, matrix = Scripted([3, 1, 2]), np.eye(2, dtype=int)
     run.loop.set_valid_task(lambda x: [matrix, abs(K.get_value(run.w) - 2)], np.zeros(1))
     assert run.run() == 2
     run.loop.set_valid_task(lambda x: matrix, np.zeros(1))
     assert run.run() == 5 and run.loop.best_step is None
+
+
+@pytest.mark.parametrize("source", ["counter", "own step", "assigned", "callback"])
+def test_a_rollback_rewinds_nothing_that_the_rate_is_computed_from(quick_engine, source):
+    w, count, X = K.variable(0.0, roles=K.role.Weight), K.variable(0.0), K.placeholder((None,))
+    optimizer, updates, callbacks = K.optimizers.SGD(1.0), {count: count + 1}, []
+    if source == "assigned":
+        updates[optimizer.lr] = 0.5 ** (count + 1)
+    elif source == "callback":
+        optimizer.lr = K.variable(1.0)
+        callbacks = [training.LRdecay(optimizer.lr)]
+    else:
+        optimizer.lr = 0.5 ** (count if source == "counter" else optimizer.step)
+    step = K.function([X], {"rate": optimizer.lr * 1}, [optimizer.minimize(-w), updates])
+    loop = training.MainLoop(verbose=0).set_train_task(step, np.zeros(1), 4)
+    loop.set_valid_task(lambda x: {"loss": K.get_value(w)}, np.zeros(1))
+    loop.set_callbacks(Generalization(threshold=0, patience=9), *callbacks).run()
+    assert loop.history["train"]["rate"] == [1, 0.5, 0.25, 0.125]
+    assert loop.history["valid"]["loss"] == [1, 1.5, 1.25, 1.125] and K.get_value(w) == 1
+    assert K.get_value(count) == (4 if source in ("counter", "assigned") else 1)

@@ -40,7 +40,7 @@ class SharedRun(Run):
             self.seed,
         )[0]
         cluster._share(self.state.variables)
-        self.state: _SharedState = _SharedState(self.state.variables, cluster)
+        self.state: _SharedState = _SharedState(self.state, cluster)
         self._safe = Snapshot(0, self.state.read())
         self._batches_before = cluster._split_batches
 
@@ -89,8 +89,8 @@ class SharedRun(Run):
 class _SharedState(State):
     """Counts as finite only if it is on every worker, and is then made equal on all."""
 
-    def __init__(self, variables: Any, cluster: Cluster) -> None:
-        super().__init__(variables, ())
+    def __init__(self, own: State, cluster: Cluster) -> None:
+        super().__init__(own.variables, (), own.schedule)
         self._cluster, self._is_in_step = cluster, False
 
     @contextmanager

@@ -1,0 +1,151 @@
+"""An outline of the training step, by which a checkpoint knows the model that wrote it.
+
+The model is outlined in inference mode and without its numbers, so that no rate is part of it.
+"""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import xxhash
+
+from nnops import __version__
+from nnops.backend.functions import Function
+from nnops.backend.measures import measure_of
+from nnops.errors import ArgumentError
+from nnops.graph import Tensor, Variable
+from nnops.graph.traversal import post_order
+from nnops.training.scalars import fed_nodes
+
+Outline = dict[str, Any]
+
+# Some of these come and go with what is known of the inputs' sizes.
+_PASSED_OVER = ("identity", "update", "reshape", "broadcast_to", "cast")
+
+
+def outline(steps: Sequence[Function], model: Sequence[Tensor] = ()) -> Outline:
+    """Without `model`, that is what the losses of the `steps` are computed from."""
+    inputs = [tensor for step in steps for tensor in step.inputs]
+    updates = [new for step in steps for _, new in step.updates]
+    whole = _digests(updates, inputs, training=True)
+    if not model or not steps:
+        losses = [node.inputs[0] for node in whole if node.primitive == "gradients"]
+        model = _predictions(losses, inputs)
+    structure = _digests(model, inputs, training=False)
+    constants = [x.attrs["value"] for x in whole if x.primitive == "constant" and not x.ndim]
+    return {
+        "release": __version__,
+        "model": sorted({structure[tensor] for tensor in model}),
+        "primitives": dict(Counter(x.primitive for x in structure if x.inputs)),
+        "step": _digest(sorted(whole[new] for new in updates)),
+        "dropout": [f"{x.inputs[0].inputs[0].attrs['value']:g}" for x in whole if _is_dropout(x)],
+        "numbers": sorted({f"{value:.7g}" for value in constants if value.dtype.kind == "f"}),
+    }
+
+
+def _predictions(losses: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """What each built-in loss is given, and what each term of any other loss sums."""
+
+    def parts(node: Tensor) -> Sequence[Tensor]:
+        if (measure := measure_of(node)) and measure.predictions is not None:
+            return [measure.predictions]
+        return () if node.ndim or node.primitive == "size" else _needs(node, False)
+
+    fed = fed_nodes(losses, inputs)
+    return [node for node in post_order(losses, parts) if node.ndim and node in fed]
+
+
+def _is_dropout(node: Tensor) -> bool:
+    test = [x.primitive for x in node.inputs[0].inputs] if node.primitive == "where" else []
+    return test == ["constant", "random"] and node.inputs[1].primitive == "multiply"
+
+
+def _needs(node: Tensor, training: bool) -> Sequence[Tensor]:
+    if node.primitive == "by_mode":
+        return [node.inputs[0 if training else 1]]
+    if not training and _is_dropout(node):  # it was pinned by `training=True`
+        return node.inputs[1].inputs[:1]
+    if node.primitive in _PASSED_OVER and not (training and node.primitive == "update"):
+        return node.inputs[:1]
+    return node.inputs
+
+
+def _digests(
+    roots: Sequence[Tensor], inputs: Sequence[Tensor], training: bool
+) -> dict[Tensor, str]:
+    """For each node, a digest of how it is computed. The constants' values count in training."""
+    fed = set(inputs)
+    found: dict[Tensor, str] = {}
+    for node in post_order(roots, lambda x: () if x in fed else _needs(x, training)):
+        facts: list[object] = [node.primitive]
+        if node in fed:
+            facts = ["input"]
+        elif isinstance(node, Variable):
+            facts += [tuple(node.shape)]
+        elif node.primitive == "constant":
+            facts += [xxhash.xxh3_64_hexdigest(node.attrs["value"].tobytes())] if training else []
+        elif len(needs := _needs(node, training)) < len(node.inputs) or _is_passed_over(node):
+            found[node] = found[needs[0]]
+            continue
+        else:
+            attrs = {k: v for k, v in node.attrs.items() if k != "shape" and not callable(v)}
+            facts += [sorted(attrs.items()), [found[x] for x in needs if not _is_size(x)]]
+        found[node] = _digest(facts)
+    return found
+
+
+def _is_passed_over(node: Tensor) -> bool:
+    return node.primitive in _PASSED_OVER and len(node.inputs) == 1
+
+
+def _is_size(node: Tensor) -> bool:
+    return not node.ndim and node.dtype.kind == "i"
+
+
+def _digest(facts: object) -> str:
+    return xxhash.xxh3_64_hexdigest(repr(facts).encode())
+
+
+def check_model(saved: Outline, now: Outline) -> None:
+    """Refuse another model. A term that the loss has gained or lost does not make one."""
+    old, new = set(saved["model"]), set(now["model"])
+    if old <= new or new <= old:
+        return
+    had, has = Counter[str](saved["primitives"]), Counter[str](now["primitives"])
+    for name in (*_PASSED_OVER, "by_mode"):
+        had[name] = has[name] = 0
+    problem = "the checkpoint is of a model with another structure or activation"
+    if had != has:
+        problem += f": it has {_listed(had - has)} where this run has {_listed(has - had)}"
+    if saved["release"] == now["release"]:
+        raise ArgumentError(f"{problem}; resume with the model that wrote it, or use another path")
+    warnings.warn(
+        f"{problem}, unless nnops {saved['release']} only built its graph in another way; the run "
+        "goes on with this model and the checkpoint's weights",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+
+
+def report_changes(saved: Outline, now: Outline) -> None:
+    """Warn of a step that differs in anything but its model."""
+    old = [number for number in saved["numbers"] if number not in now["numbers"]]
+    new = [number for number in now["numbers"] if number not in saved["numbers"]]
+    if saved["dropout"] != now["dropout"]:
+        had, has = _listed(saved["dropout"]), _listed(now["dropout"])
+        change = f"the checkpoint's dropout level is {had}; the run goes on with the new, {has}"
+    elif saved["release"] != now["release"] or saved["step"] == now["step"]:
+        return
+    elif old or new:
+        change = (
+            f"a rate or another number of the step has changed: the checkpoint has {_listed(old)} "
+            f"where this run has {_listed(new)}; the run goes on with the new values"
+        )
+    else:
+        change = "the loss or optimizer is not the checkpoint's; the run goes on with the new one"
+    warnings.warn(change, RuntimeWarning, stacklevel=2)
+
+
+def _listed(items: Iterable[str]) -> str:
+    return ", ".join(items) or "none"

@@ -1,0 +1,183 @@
+"""What follows, for a step's output, from the losses and metrics that it is computed from.
+
+An output such as `masked_loss + 0.1 * penalty` is a short formula of scalars. Reading it tells
+which way is better, and how to get its value over many batches.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import numpy as np
+
+from nnops.backend.functions import Function
+from nnops.backend.measures import Mode, measure_of
+from nnops.graph import Tensor
+from nnops.graph.traversal import post_order
+
+_UNCHANGED = ("identity", "cast", "stop_gradient", "update", "by_mode")
+_RISING = ("exp", "expm1", "log", "log1p", "sqrt")
+_ARITHMETIC = ("add", "subtract", "multiply", "divide", "power", "negative", "abs")
+_CHOICES = ("maximum", "minimum", "where", "equal", "less", "less_equal")
+_FORMULAS: dict[str, Callable[..., float]] = {
+    **{name: getattr(np, name) for name in (*_RISING, *_ARITHMETIC, *_CHOICES)},
+    **dict.fromkeys(_UNCHANGED, lambda value: value),
+    "not": np.logical_not,
+}
+
+Part = tuple[Tensor, bool]  # a scalar, and whether it is summed over batches or averaged over rows
+
+
+def fed_nodes(roots: Iterable[Tensor], inputs: Sequence[Tensor]) -> set[Tensor]:
+    """The nodes behind `roots` that depend on the batch."""
+    fed = set(inputs)
+    for node in post_order(roots, lambda node: () if node in fed else node.inputs):
+        if not fed.isdisjoint(node.inputs):
+            fed.add(node)
+    return fed
+
+
+class Formulas:
+    """The scalar arithmetic that ends in a function's outputs."""
+
+    def __init__(self, function: Function) -> None:
+        self._inputs, self._training = set(function.inputs), function.training
+        self._fed = fed_nodes(function.outputs, function.inputs)
+        shapes = [tensor.shape for tensor in function.inputs if tensor.ndim]
+        self._batch_size = shapes[0][0] if shapes else None
+        self._is_ragged = any(None in shape[1:] for shape in shapes)
+
+    def _operands(self, node: Tensor) -> Sequence[Tensor]:
+        """What `node` is a formula of. Anything else is a leaf."""
+        if node.ndim or node.primitive not in _FORMULAS or node in self._inputs:
+            return ()
+        if node.primitive == "by_mode":
+            return () if self._training is None else [node.inputs[0 if self._training else 1]]
+        if node.primitive == "cast" and node.dtype.kind != "f":
+            return ()
+        return node.inputs[:1] if node.primitive == "update" else node.inputs
+
+    # Which way is better
+
+    def mode(self, output: Tensor) -> Mode | None:
+        """`"min"` or `"max"`, if every loss and metric in `output` pulls the same way."""
+        signs: dict[Tensor, int | None] = {}  # 1 is "min", and 0 is a node that the batch spares
+        for node in post_order([output], self._operands):
+            if (measure := measure_of(node)) and measure.mode:
+                signs[node] = 1 if measure.mode == "min" else -1
+            else:
+                signs[node] = self._sign(node, signs) if node in self._fed else 0
+        return "min" if signs[output] == 1 else "max" if signs[output] == -1 else None
+
+    def _sign(self, node: Tensor, signs: Mapping[Tensor, int | None]) -> int | None:
+        kind, operands = node.primitive, self._operands(node)
+        factors: Sequence[int | None] = [None] * len(operands)
+        if kind in (*_UNCHANGED, *_RISING, "add", "maximum", "minimum"):
+            factors = [1] * len(operands)
+        elif kind in ("subtract", "negative"):
+            factors = [1, -1][-len(operands) :]
+        elif kind in ("multiply", "divide") and operands:
+            first, second = (int(np.sign(x.attrs.get("value", 0))) or None for x in operands)
+            factors = [second, first if kind == "multiply" else first and -first]
+        pulls = {
+            (sign := signs[operand]) and factor and sign * factor
+            for operand, factor in zip(operands, factors, strict=False)
+        } - {0}
+        return pulls.pop() if len(pulls) == 1 else None
+
+    def is_loss(self, output: Tensor, loss: Tensor | None) -> bool:
+        """Whether `output` is `loss`, or else a `compute_weighted_loss`, under another name."""
+        found = [self._aliases(output), self._aliases(loss) if loss is not None else []]
+        return any(node in found[1] or measure_of(node) for node in found[0])
+
+    def _aliases(self, node: Tensor) -> list[Tensor]:
+        return post_order([node], lambda x: self._operands(x) if x.primitive in _UNCHANGED else ())
+
+    # The value over many batches
+
+    def _count_axes(self, node: Tensor) -> list[int] | None:
+        """The axes whose sizes `node` multiplies, if it is such a product."""
+        if node.primitive in ("size", "constant"):
+            return [node.attrs["axis"]] if node.primitive == "size" else []
+        if node.primitive not in ("multiply", "cast"):
+            return None
+        found = []
+        for operand in reversed(node.inputs):
+            if (axes := self._count_axes(operand)) is None:
+                return None
+            found += axes
+        return found
+
+    def _is_total(self, node: Tensor) -> bool:
+        """Whether `node` adds up over batches: a sum over their rows, or a count of them."""
+        if node.primitive == "sum":
+            return node in self._fed and not node.ndim and self._batch_size in node.inputs[0].shape
+        return (self._count_axes(node) or []).count(0) == 1
+
+    def _terms(self, node: Tensor) -> Sequence[Tensor]:
+        is_leaf = node not in self._fed or _totals(node) or self._is_total(node)
+        return () if is_leaf else self._operands(node)
+
+    def _totals_in(self, node: Tensor) -> list[Tensor]:
+        """The totals that `node` is computed from, if the batch enters it in no other way."""
+        leaves = [x for x in post_order([node], self._terms) if x in self._fed]
+        found = [x for x in leaves if not self._terms(x)]
+        return found if all(_totals(x) or self._is_total(x) for x in found) else []
+
+    def over_batches(self, output: Tensor) -> "Formula | None":
+        """How to compute `output` for many batches together, if its mean over rows is not that.
+
+        It is not where a mean's denominator is more than the number of rows. A built-in loss or
+        metric declares its own, and a quotient of sums over the batch shows it.
+        """
+        summed: set[Tensor] = set()
+        expanded: set[Tensor] = set()
+        denominators: list[Tensor] = []
+        for node in post_order([output], self._terms):
+            terms = self._terms(node)
+            if totals := _totals(node):
+                denominators += totals[1:]
+            elif node.primitive == "divide" and terms and all(map(self._totals_in, terms)):
+                summed.update(self._totals_in(node))
+                expanded.update(x for x in post_order([node], self._terms) if self._terms(x))
+                below = self._totals_in(terms[1])
+                denominators += [total for x in below for total in _totals(x) or [x]]
+            if any(term in expanded or _totals(term) for term in terms):
+                expanded.add(node)
+        counts = [self._count_axes(denominator) for denominator in denominators]
+        if None not in counts and not (self._is_ragged and any(counts)):
+            return None
+        operands = {node: self._terms(node) for node in expanded}
+        return Formula(output, operands, summed)
+
+
+def _totals(node: Tensor) -> Sequence[Tensor]:
+    return measure.totals if (measure := measure_of(node)) else ()
+
+
+class Formula:
+    """One output, as a function of `parts` that each batch adds to."""
+
+    def __init__(
+        self, output: Tensor, operands: Mapping[Tensor, Sequence[Tensor]], summed: set[Tensor]
+    ) -> None:
+        self._operands, self._summed = operands, summed
+        self._nodes = post_order([output], lambda node: operands.get(node, ()))
+        self.parts = list(dict.fromkeys(part for x in self._nodes for part in self._parts_of(x)))
+
+    def _parts_of(self, node: Tensor) -> list[Part]:
+        if node in self._operands or node.primitive == "constant":
+            return []
+        return [(total, True) for total in _totals(node)] or [(node, node in self._summed)]
+
+    def __call__(self, parts: Sequence[float]) -> float:
+        given, values = dict(zip(self.parts, parts, strict=True)), {}
+        with np.errstate(all="ignore"):
+            for node in self._nodes:
+                own = [given[part] for part in self._parts_of(node)]
+                if (measure := measure_of(node)) and measure.totals:
+                    values[node] = measure.formula(*own)
+                elif node in self._operands:
+                    operands = (values[operand] for operand in self._operands[node])
+                    values[node] = float(_FORMULAS[node.primitive](*operands))
+                else:
+                    values[node] = own[0] if own else float(node.attrs["value"])
+        return values[self._nodes[-1]]
