@@ -2,18 +2,19 @@
 
 import json
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from nnops import interop
 from nnops.archive import serialize
-from nnops.archive.source import as_path, is_archive
+from nnops.archive.source import is_archive
 from nnops.cli.loading import load_op, silenced
 from nnops.cli.terminal import brief
-from nnops.errors import ArchiveExistsError, ArgumentError, IncompatibleWeightsError
-from nnops.interop.hints import Hints
-from nnops.interop.native import rnns_in
+from nnops.errors import ArchiveExistsError, ArgumentError
+from nnops.files import as_path
+from nnops.interop.rnn import HintError, Hints
+from nnops.interop.rnn.native import rnns_in
 from nnops.interop.sources import FRAMEWORKS
 from nnops.ops import NNOps
 
@@ -33,7 +34,7 @@ class Target:
     path: Path
     name: str
     override: bool
-    signature: dict[str, Any]
+    signature: dict[str, bool]
 
     @classmethod
     def of(
@@ -93,10 +94,8 @@ def read(
     Hints.parse(given)  # so that a hint cannot be mistaken for another argument
     try:
         return interop.import_rnn(path, framework, **given)
-    except IncompatibleWeightsError as error:
-        names_hint = any(field.name in str(error) for field in fields(Hints))
-        remedy = "\nHere, a hint is written --hint NAME=VALUE." if names_hint else ""
-        raise IncompatibleWeightsError(f"{error}{remedy}") from None
+    except HintError as error:
+        raise HintError(f"{error}\nHere, a hint is written --hint NAME=VALUE.") from None
 
 
 def _hints(texts: list[str]) -> dict[str, Any]:
@@ -117,7 +116,7 @@ def _hints(texts: list[str]) -> dict[str, Any]:
     return given | ({"prefix": prefixes if prefixes[1:] else prefixes[0]} if prefixes else {})
 
 
-def _value(text: str) -> Any:
+def _value(text: str) -> object:
     try:
         return json.loads(text.lower() if text in ("True", "False") else text)
     except ValueError:

@@ -20,22 +20,22 @@ _MAX_NESTING = 32
 
 
 @dataclass(frozen=True)
-class Stored:
+class LazyArray:
     """An array whose shape is known, and whose values are still in the file."""
 
     name: str
     shape: tuple[int, ...]
-    fetch: Callable[[], Any]
+    fetch: Callable[[], object]
     is_tensor: bool = False  # PyTorch's
 
     def read(self) -> np.ndarray:
         return as_floats(self.name, self.fetch())
 
 
-Arrays = dict[str, Stored]
+Arrays = dict[str, LazyArray]
 
 
-class Allowance:
+class Budget:
     """How much memory a file may ask for. Real weights barely compress, unlike a crafted file."""
 
     def __init__(self, file_size: int) -> None:
@@ -83,13 +83,15 @@ def natural_order(name: str) -> list[tuple[str, int]]:
     return [(text, int(number or -1)) for word in words for text, number in word]
 
 
-def from_mapping(values: Mapping[Any, Any]) -> Arrays:
+def from_mapping(values: Mapping[Any, object]) -> Arrays:
     """The arrays in nested dicts and lists, such as a training checkpoint, by dotted path."""
     seen: set[int] = set()
 
-    def walk(path: tuple[str, ...], value: Any) -> Iterator[Stored]:
+    def walk(path: tuple[str, ...], value: object) -> Iterator[LazyArray]:
         if hasattr(value, "shape") and hasattr(value, "dtype"):
-            yield Stored(".".join(path), tuple(value.shape), lambda: value, _is_torch_tensor(value))
+            yield LazyArray(
+                ".".join(path), tuple(value.shape), lambda: value, _is_torch_tensor(value)
+            )
         elif isinstance(value, Mapping | list | tuple) and id(value) not in seen:
             seen.add(id(value))
             if len(path) < _MAX_NESTING:
@@ -100,14 +102,10 @@ def from_mapping(values: Mapping[Any, Any]) -> Arrays:
     return {stored.name: stored for stored in walk((), values)}
 
 
-def is_nnops_file(path: Path) -> bool:
-    with safe_open(path, "numpy", backend="pread") as file:
-        return "nnops" in (file.metadata() or {})
-
-
 def from_safetensors(path: Path) -> Arrays:
-    if is_nnops_file(path):  # which also has the library validate every size and offset
-        raise IncompatibleWeightsError("it is an nnops file; open it with N.deserialize")
+    with safe_open(path, "numpy", backend="pread") as checked:  # for every size and offset
+        if "nnops" in (checked.metadata() or {}):
+            raise IncompatibleWeightsError("it is an nnops file; open it with N.deserialize")
     with path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         start = file.tell()
@@ -125,33 +123,32 @@ def from_safetensors(path: Path) -> Arrays:
         return np.fromfile(path, dtype, math.prod(shape), offset=offset).reshape(shape)
 
     return {
-        name: Stored(name, tuple(header[name]["shape"]), partial(fetch, name)) for name in header
+        name: LazyArray(name, tuple(header[name]["shape"]), partial(fetch, name)) for name in header
     }
 
 
-def from_npy(path: Path) -> Stored:
+def from_npy(path: Path) -> Arrays:
     size = path.stat().st_size
-    return _npy_member("params", lambda: path.open("rb"), size, Allowance(size))
+    return {"params": _npy_member("params", lambda: path.open("rb"), size, Budget(size))}
 
 
-def from_raw_floats(path: Path) -> Stored:
+def from_raw_floats(path: Path) -> LazyArray:
     count, excess = divmod(path.stat().st_size, 4)
     if excess:
         raise IncompatibleWeightsError("its size is not a whole number of float32 values")
-    return Stored("params", (count,), lambda: np.fromfile(path, "<f4"))
+    return LazyArray("params", (count,), lambda: np.fromfile(path, "<f4"))
 
 
-def from_npz(archive: zipfile.ZipFile, allowance: Allowance) -> Arrays:
+def from_npz(path: Path) -> Arrays:
+    archive, budget = zipfile.ZipFile(path), Budget(path.stat().st_size)  # closed with its arrays
     members = {m.filename[:-4]: m for m in archive.infolist() if m.filename.endswith(".npy")}
     return {
-        name: _npy_member(name, partial(archive.open, member), member.file_size, allowance)
+        name: _npy_member(name, partial(archive.open, member), member.file_size, budget)
         for name, member in members.items()
     }
 
 
-def _npy_member(
-    name: str, open_: Callable[[], IO[bytes]], size: int, allowance: Allowance
-) -> Stored:
+def _npy_member(name: str, open_: Callable[[], IO[bytes]], size: int, budget: Budget) -> LazyArray:
     npy = np.lib.format
     with open_() as file:
         is_first_version = npy.read_magic(file) == (1, 0)
@@ -164,14 +161,14 @@ def _npy_member(
         declared = math.prod(shape) * dtype.itemsize
         if declared > size:
             raise oversized(name, declared)
-        allowance.spend(name, declared)
+        budget.spend(name, declared)
         with open_() as file:
             return npy.read_array(file, allow_pickle=False)
 
-    return Stored(name, shape, fetch)
+    return LazyArray(name, shape, fetch)
 
 
-def _is_torch_tensor(value: Any) -> bool:
+def _is_torch_tensor(value: object) -> bool:
     return any(cls.__module__ == "torch" for cls in type(value).__mro__)
 
 

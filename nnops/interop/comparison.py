@@ -2,19 +2,23 @@
 
 import copy
 import math
+import os
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from nnops.archive import deserialize
-from nnops.archive.source import as_path, is_archive
+from nnops.archive.source import is_archive
 from nnops.errors import ArgumentError, DTypeError, import_optional
+from nnops.files import as_path
 from nnops.graph.traversal import leaves
-from nnops.interop.formats import onnx
-from nnops.interop.formats.torch import evaluating
 from nnops.interop.importing import import_rnn
-from nnops.interop.sources import blaming, is_path, package_of, sniff
+from nnops.interop.onnx import rnn as onnx
+from nnops.interop.onnx.graph import load
+from nnops.interop.rnn.torch import evaluating
+from nnops.interop.sources import naming_source, package_of, sniff
 from nnops.ops import NNOps
 
 
@@ -39,7 +43,9 @@ class Comparison:
         )
 
 
-def compare(a: Any, b: Any, x: Any, rtol: float = 1e-4, atol: float = 1e-6) -> Comparison:
+def compare(
+    a: object, b: object, x: ArrayLike, rtol: float = 1e-4, atol: float = 1e-6
+) -> Comparison:
     """Compare the first outputs of two models on the batch-major `x`, outside training.
 
     Each is an op, a Keras layer, a PyTorch module, an ONNX model or session, a function of an
@@ -58,11 +64,11 @@ def compare(a: Any, b: Any, x: Any, rtol: float = 1e-4, atol: float = 1e-6) -> C
     return Comparison(close, float(error.max(initial=0)), float(relative.max(initial=0)), shapes)
 
 
-def _run(model: Any, x: np.ndarray) -> Any:
-    if is_path(model):
+def _run(model: Any, x: np.ndarray) -> ArrayLike:
+    if isinstance(model, str | os.PathLike):
         path = as_path(model)
-        with blaming(str(path)):
-            graph = onnx.load(path) if path.is_file() and sniff(path) == "onnx" else None
+        with naming_source(str(path)):
+            graph = load(path) if path.is_file() and sniff(path) == "onnx" else None
         if graph is not None:
             return _run_onnx(graph, str(path), x)
         model = deserialize(path) if is_archive(path) else import_rnn(path)

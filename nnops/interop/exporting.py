@@ -9,15 +9,20 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from nnops import backend as K
+from nnops import files, validate
 from nnops.errors import ArgumentError, IncompatibleWeightsError, import_optional
-from nnops.interop.formats import cntk, cudnn, keras_writer, tf1, torch
-from nnops.interop.native import rnns_in
-from nnops.interop.outputs import replacing
-from nnops.interop.returned import TensorLike, WeightList
-from nnops.interop.selection import can_join, joined
+from nnops.interop.keras import rnn_writer
+from nnops.interop.keras.rnn_writer import WeightList
+from nnops.interop.rnn import RNNStack, cntk, torch
+from nnops.interop.rnn.native import rnns_in
+from nnops.interop.rnn.selection import can_join, joined
+from nnops.interop.rnn.stack import ConversionWarning
+from nnops.interop.rnn.torch import TensorLike
 from nnops.interop.sources import FRAMEWORKS
+from nnops.interop.tensorflow import checkpoint
+from nnops.interop.tensorflow import rnn as tf1
 from nnops.interop.to_onnx import export_onnx
-from nnops.interop.weights import ConversionWarning, Stack
 from nnops.ops import NNOps, Sequence
 
 _SUFFIXES = {  # each with the usual suffix of its format
@@ -42,8 +47,7 @@ def export_rnn(
     `optimized_rnnstack` if `flat`, which is the default for several layers or a GRU. For `tf1`,
     `forget_bias` is what the cell that loads the weights will add.
     """
-    if target not in FRAMEWORKS:
-        raise ArgumentError(f"target must be one of {', '.join(FRAMEWORKS)}, got {target!r}")
+    validate.one_of(target, FRAMEWORKS, "target", match_case=True)
     if (forget_bias and target != "tf1") or (flat is not None and target != "cntk"):
         raise ArgumentError(f"forget_bias is for tf1 and flat for cntk, but the target is {target}")
     rnn, stack = _the_rnn(op)
@@ -58,15 +62,17 @@ def export_rnn(
     keeps_config = is_keras and bool(name) and not name.endswith((".weights.h5", ".npz"))
     _report_losses(stack, target, keeps_config)
     if path is not None:
-        form = _format(target, isinstance(arrays, np.ndarray), name)
-        with replacing(path) as file:
-            _write(stack, target, arrays, file, form)
+        with files.replacing(path) as file:
+            written, suffix = _write(stack, target, arrays, file), file.suffix.lower()
+            if written and _SUFFIXES.get(suffix, written) != written:
+                fault = f"are written as {written}, although the path ends in {suffix}"
+                warnings.warn(f"The {target} weights {fault}", ConversionWarning, stacklevel=2)
     if target == "torch":
         return {key: array.view(TensorLike) for key, array in arrays.items()}
     return WeightList(arrays) if is_keras else arrays
 
 
-def _the_rnn(op: NNOps) -> tuple[NNOps, Stack]:
+def _the_rnn(op: NNOps) -> tuple[NNOps, RNNStack]:
     """The one RNN in `op`, or the row of RNNs that `op` is, if cuDNN could run them as one."""
     rnns = rnns_in(op)
     stack = rnns[0].read()
@@ -85,23 +91,21 @@ def _the_rnn(op: NNOps) -> tuple[NNOps, Stack]:
     return op, stack
 
 
-def _encode(stack: Stack, target: str, forget_bias: float, flat: bool) -> Any:
+def _encode(stack: RNNStack, target: str, forget_bias: float, flat: bool) -> Any:
     if target == "torch":
         return torch.encode(stack)
     if target == "tf1":
         return tf1.encode(stack, forget_bias)
     if target == "cudnn":
-        return cudnn.encode(stack)
+        return K.params_to_cudnn(*stack.params())
     if target == "cntk" and flat:
-        return cudnn.encode(replace(stack, skip_input=False)).reshape(-1, stack.units)
-    return cntk.encode(stack) if target == "cntk" else keras_writer.encode(stack, target)
+        return _encode(replace(stack, skip_input=False), "cudnn", 0, flat).reshape(-1, stack.units)
+    return cntk.encode(stack) if target == "cntk" else rnn_writer.encode(stack, target)
 
 
-def _report_losses(stack: Stack, target: str, keeps_config: bool) -> None:
-    states = {name: stack.initial_state(name) for name in ("h0", "c0")}
-    lost = [
-        f"the learned {name}" for name, rows in states.items() if rows is not None and rows.any()
-    ]
+def _report_losses(stack: RNNStack, target: str, keeps_config: bool) -> None:
+    learned = [n for n in ("h0", "c0") if any(np.any(getattr(cell, n)) for cell in stack.cells)]
+    lost = [f"the learned {name}" for name in learned]
     if not keeps_config:
         lost += ["go_backwards=True"] if stack.go_backwards else []
         lost += [f"merge_mode={stack.merge_mode!r}"] if stack.merge_mode != "concat" else []
@@ -118,49 +122,21 @@ def _report_losses(stack: Stack, target: str, keeps_config: bool) -> None:
         )
 
 
-def _format(target: str, is_flat: bool, name: str) -> str:
-    """The format in which `target` is written to a file of this name, by its usual suffix."""
-    suffix = Path(name).suffix
-    named = _SUFFIXES.get(suffix)
-    if is_flat:
-        chosen = ".npy"
-    elif target == "cntk" or named == ".npz":
-        chosen = ".npz"
-    elif target == "tf1":
-        return ".ckpt"
-    elif target == "torch":
-        chosen = ".pt" if named == ".pt" or suffix in (".bin", ".ckpt") else ".safetensors"
-    elif target == "keras" and name.endswith(".weights.h5"):
-        return ".weights.h5"
-    elif target == "keras_cudnn" and named == ".keras":
-        raise ArgumentError('Keras 3 has no CuDNN layers; use an .h5 path, or the target "keras"')
-    else:
-        chosen = ".keras" if target == "keras" and named != ".h5" else ".h5"
-    if named not in (None, chosen):
-        message = (
-            f"The {target} weights are written as {chosen}, although the path ends in {suffix}"
-        )
-        warnings.warn(message, ConversionWarning, stacklevel=3)
-    return chosen
-
-
-def _write(stack: Stack, target: str, arrays: Any, path: Path, form: str) -> None:
-    if form == ".npy":
+def _write(stack: RNNStack, target: str, arrays: Any, path: Path) -> str | None:
+    """Write the format that the target and the suffix call for, and give its usual suffix."""
+    suffix, is_flat = path.suffix.lower(), isinstance(arrays, np.ndarray)
+    if is_flat or target == "cntk" or suffix == ".npz":
         with path.open("wb") as file:  # NumPy would add its suffix to a path
-            np.save(file, arrays)
-    elif form == ".npz":
-        with path.open("wb") as file:
-            np.savez(file, **arrays)
-    elif form == ".ckpt":
-        tf1.write_checkpoint(arrays, path)
-    elif form == ".pt":
+            np.save(file, arrays) if is_flat else np.savez(file, **arrays)
+        return ".npy" if is_flat else ".npz"
+    if target == "tf1":
+        checkpoint.write(arrays, path)
+        return None  # the path is only a prefix
+    if target == "torch" and suffix in (".pt", ".pth", ".bin", ".ckpt"):
         pytorch = import_optional("torch", "Writing a PyTorch .pt file", "torch")
         pytorch.save({name: pytorch.tensor(array) for name, array in arrays.items()}, path)
-    elif form == ".safetensors":
+        return ".pt"
+    if target == "torch":
         path.write_bytes(safetensors.numpy.save(arrays, {"format": "pt"}))
-    elif form == ".weights.h5":
-        keras_writer.write_keras3_weights(stack, path)
-    elif form == ".keras":
-        keras_writer.write_keras3(stack, path)
-    else:
-        keras_writer.write_keras2(stack, target, path)
+        return ".safetensors"
+    return rnn_writer.write(stack, target, path)

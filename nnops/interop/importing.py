@@ -5,24 +5,24 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from nnops.errors import IncompatibleWeightsError
-from nnops.interop.hints import Hints
-from nnops.interop.native import NativeRNN, assign, rnns_in
-from nnops.interop.selection import Chain, describe_chains, read_chains, select, too_many
+from nnops.interop.rnn import HintError, Hints, RNNStack
+from nnops.interop.rnn.native import NativeRNN, assign, rnns_in
+from nnops.interop.rnn.selection import describe, read_stacks, select, the_only
+from nnops.interop.rnn.stack import RUNS_FORWARDS, ConversionWarning
 from nnops.interop.sources import open_rnns
-from nnops.interop.weights import RUNS_FORWARDS, ConversionWarning, Stack
 from nnops.ops import CudnnRNN, NNOps
 
 Op = TypeVar("Op", bound=NNOps)
 
 
 def import_rnn(
-    path: Any,
+    path: object,
     source: str | None = None,
     *,
     return_sequences: bool | None = None,
     return_states: bool = False,
     name: str | None = None,
-    **hints: Any,
+    **hints: object,
 ) -> CudnnRNN:
     """A built, batch-major `CudnnRNN` that computes what the RNN in `path` does.
 
@@ -36,11 +36,7 @@ def import_rnn(
     """
     given = Hints.parse(hints)
     with open_rnns(path, source, given) as found:
-        chosen = select(found, given)
-        chains = read_chains(chosen)
-        if len(chains) > 1:
-            raise too_many(chosen, chains)
-        stack = given.applied_to(chains[0].stack)
+        stack = given.applied_to(the_only(select(found, given)))
         if stack.merge_mode != "concat":
             raise IncompatibleWeightsError(
                 f"it has merge_mode={stack.merge_mode!r}, and cuDNN concatenates the directions. "
@@ -66,7 +62,7 @@ def import_rnn(
     return rnn
 
 
-def load_rnn_weights(op: Op, path: Any, source: str | None = None, **hints: Any) -> Op:
+def load_rnn_weights(op: Op, path: object, source: str | None = None, **hints: object) -> Op:
     """Fill every RNN in `op`, however it is nested, from `path`, and return `op`.
 
     The file's layers go to the op's RNNs in order, or by size where the file has no order;
@@ -74,82 +70,70 @@ def load_rnn_weights(op: Op, path: Any, source: str | None = None, **hints: Any)
     assigned. `path`, `source` and `hints` are as for `import_rnn`.
     """
     targets, given = rnns_in(op), Hints.parse(hints)
-    informed = _informed_by(targets, given)
-    with open_rnns(path, source, informed) as found:
+    with open_rnns(path, source, _with_sizes_of(targets, given)) as found:
         chosen = select(found, given)
-        chains = read_chains(chosen)
-        if len(chains) == 1:
-            chains = [replace(chains[0], stack=given.applied_to(chains[0].stack))]
-        stacks = _share_out(chains, targets, all(rnn.ordered for rnn in chosen))
-        stacks = list(map(_run_as, targets, stacks))
+        saved = read_stacks(chosen)
+        saved = saved if saved[1:] else [given.applied_to(saved[0])]
+        stacks = _distribute(saved, targets, all(rnn.ordered for rnn in chosen))
         # A hint may count the layers of the file's stack, but the op has settled the direction.
-        given.check([*(chain.stack for chain in chains), *stacks])
+        given.check(saved + stacks)
         Hints(go_backwards=given.go_backwards).check(stacks)
     _report(stacks)
     assign([p for rnn, stack in zip(targets, stacks, strict=True) for p in rnn.assignments(stack)])
     return op
 
 
-def _informed_by(targets: list[NativeRNN], hints: Hints) -> Hints:
+def _with_sizes_of(targets: list[NativeRNN], hints: Hints) -> Hints:
     """Let the target say what a file may lack: a plain RNN's activation, a flat buffer's sizes."""
-    op = targets[0].first
     modes = {target.first.rnn_mode for target in targets}
-    if len(modes := modes - {"lstm", "gru"} or modes) == 1:  # gates can be counted in any file
-        hints = replace(hints, target_mode=modes.pop())
-    facts: dict[str, Any] = {
-        "units": op.num_units,
-        "input_dim": targets[0].input_dim,
+    modes = modes - {"lstm", "gru"} or modes  # gates can be counted in any file
+    facts: dict[str, Any] = targets[0].sizes._asdict() | {
+        "rnn_mode": None,
+        "target_mode": modes.pop() if len(modes) == 1 else None,
         "num_layers": sum(target.first.num_layers for target in targets),
-        "bidirectional": targets[0].directions == 2,
-        "skip_input": op.skip_input,
+        "skip_input": targets[0].first.skip_input,
     }
-    return replace(
-        hints, **{key: fact for key, fact in facts.items() if getattr(hints, key) is None}
-    )
+    return Hints(**facts | {name: hint for name, hint in vars(hints).items() if hint is not None})
 
 
-def _share_out(chains: list[Chain], targets: list[NativeRNN], ordered: bool) -> list[Stack]:
+def _distribute(saved: list[RNNStack], targets: list[NativeRNN], ordered: bool) -> list[RNNStack]:
     """The layers for each target. A stack may be spread over several, but none joins two."""
 
-    def mismatch(problem: str) -> IncompatibleWeightsError:
+    def mismatch(problem: str) -> HintError:
         wanted = "\n".join(f"  {target}" for target in targets)
-        return IncompatibleWeightsError(
-            f"{problem}. The file has:\n{describe_chains(chains)}\nThe op has:\n{wanted}"
-        )
+        return HintError(f"{problem}. The file has:\n{describe(saved)}\nThe op has:\n{wanted}")
 
-    if len(chains) > len(targets):
+    if len(saved) > len(targets):
         raise mismatch("it holds more RNNs than the op. Choose among them with prefix=")
-    remaining, shares = [chain.stack for chain in chains], []
+    remaining, shares = list(saved), []
     for target in targets:
         if not remaining:
             raise mismatch(f"no layer is left for {target}")
         depth = target.first.num_layers
         heads = [_head(stack, depth) for stack in (remaining[:1] if ordered else remaining)]
-        fitting = [index for index, head in enumerate(heads) if target.misfit(head) is None]
+        fitting = [index for index, head in enumerate(heads) if target.mismatch(head) is None]
         if not fitting:
-            raise mismatch(f"a {heads[0]} does not fit {target}: {target.misfit(heads[0])}")
+            raise mismatch(f"a {heads[0]} does not fit {target}: {target.mismatch(heads[0])}")
         if len(fitting) > 1:
             raise mismatch(f"several RNNs fit {target}. List them in order with prefix=[...]")
         (index,) = fitting
-        shares.append(heads[index])
-        if rest := remaining[index].layers[depth:]:
-            remaining[index] = replace(
-                remaining[index], layers=rest, go_backwards=False, skip_input=False
-            )
-        else:
-            del remaining[index]
+        shares.append(_run_as(target, heads[index]))
+        stack = remaining.pop(index)
+        if rest := stack.layers[depth:]:
+            upper = replace(stack, layers=rest, go_backwards=False, skip_input=False)
+            remaining.insert(index, upper)
     if remaining:
         raise mismatch("it has more layers than the op")
     return shares
 
 
-def _head(stack: Stack, depth: int) -> Stack:
+def _head(stack: RNNStack, depth: int) -> RNNStack:
     # Directions are concatenated everywhere but above the top layer.
     merge_mode = stack.merge_mode if depth >= len(stack.layers) else "concat"
     return replace(stack, layers=stack.layers[:depth], merge_mode=merge_mode)
 
 
-def _run_as(target: NativeRNN, stack: Stack) -> Stack:
+def _run_as(target: NativeRNN, stack: RNNStack) -> RNNStack:
     """`stack`, which fits `target`, with the direction that only the target may know."""
     if not target.first.go_backwards:
         return stack
@@ -157,7 +141,7 @@ def _run_as(target: NativeRNN, stack: Stack) -> Stack:
     return replace(stack, go_backwards=True, assumed=assumed)
 
 
-def _report(stacks: list[Stack]) -> None:
+def _report(stacks: list[RNNStack]) -> None:
     if facts := dict.fromkeys(fact for stack in stacks for fact in stack.assumed):
         warnings.warn(
             f"The source does not record everything, so this was assumed: {'; '.join(facts)}. "

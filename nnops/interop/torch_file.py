@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from nnops.errors import import_optional
-from nnops.interop.arrays import Allowance, Arrays, from_mapping, holds_code
+from nnops.interop.arrays import Arrays, Budget, from_mapping, holds_code
 
 
 class _PickledDType:
@@ -48,10 +48,10 @@ _STAND_INS = {
 def from_torch_file(path: Path) -> Arrays:
     torch = import_optional("torch", "Reading a PyTorch .pt file", "torch")
     if zipfile.is_zipfile(path):
-        allowance = Allowance(path.stat().st_size)
+        budget = Budget(path.stat().st_size)
         with zipfile.ZipFile(path) as archive:
             for member in archive.infolist():
-                allowance.spend(member.filename, member.file_size)
+                budget.spend(member.filename, member.file_size)
                 if member.filename.endswith("/constants.pkl"):
                     raise holds_code("a TorchScript program")
     loader = torch.serialization

@@ -1,1 +1,1 @@
-"""One module a framework: `find` lists the RNNs in its files, and `encode` gives its arrays."""
+from nnops.interop.rnn import cudnn as cudnn

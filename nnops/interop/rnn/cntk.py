@@ -8,16 +8,17 @@ import numpy as np
 
 from nnops.errors import IncompatibleWeightsError
 from nnops.interop.arrays import Arrays, natural_order
-from nnops.interop.hints import Hints
-from nnops.interop.layouts import layout
-from nnops.interop.weights import (
+from nnops.interop.rnn.hints import Hints
+from nnops.interop.rnn.layouts import layout
+from nnops.interop.rnn.stack import (
+    NO_FORWARD,
     PEEPHOLES,
     PROJECTION,
     RESET_BEFORE,
+    Candidate,
     Cell,
-    Found,
-    Stack,
-    unaccounted,
+    RNNStack,
+    refuse_extra,
 )
 
 _KEY = re.compile(
@@ -34,7 +35,7 @@ _UNSUPPORTED = {
 _Blocks = dict[tuple[int, bool], Arrays]  # by layer, and whether it runs backwards
 
 
-def find(arrays: Arrays, hints: Hints) -> list[Found]:
+def find(arrays: Arrays, hints: Hints) -> list[Candidate]:
     scopes: dict[str, _Blocks] = defaultdict(lambda: defaultdict(dict))
     for name in sorted(arrays, key=natural_order):
         if key := _KEY.fullmatch(name):
@@ -45,13 +46,13 @@ def find(arrays: Arrays, hints: Hints) -> list[Found]:
             others = (n for n in arrays if stem and n.startswith(stem) and not _KEY.fullmatch(n))
             block |= {other: arrays[other] for other in others}
     return [
-        Found(scope, partial(_read, blocks, hints))
+        Candidate(scope, partial(_read, blocks, hints))
         for scope, blocks in scopes.items()
         if any("H" in block for block in blocks.values())
     ]
 
 
-def encode(stack: Stack) -> dict[str, np.ndarray]:
+def encode(stack: RNNStack) -> dict[str, np.ndarray]:
     arrays = {}
     for depth, layer in enumerate(stack.layers):
         number = depth if len(stack.layers) > 1 else ""
@@ -61,24 +62,23 @@ def encode(stack: Stack) -> dict[str, np.ndarray]:
     return arrays
 
 
-def _read(blocks: _Blocks, hints: Hints) -> Stack:
+def _read(blocks: _Blocks, hints: Hints) -> RNNStack:
     layers: dict[int, list[Cell]] = defaultdict(list)
     for (depth, backward), block in sorted(blocks.items()):
         if backward and (depth, False) not in blocks:
-            raise IncompatibleWeightsError("it has a backward direction (bw) but no forward one")
+            raise IncompatibleWeightsError(NO_FORWARD)
         mode, cell = _read_block(block, hints)
         layers[depth].append(cell)
     if max(layers) - min(layers) >= len(layers):
         raise IncompatibleWeightsError(f"a layer is missing among those numbered {list(layers)}")
-    return Stack(mode, list(layers.values()))
+    return RNNStack(mode, list(layers.values()))
 
 
 def _read_block(block: Arrays, hints: Hints) -> tuple[str, Cell]:
     for name, cause in _UNSUPPORTED.items():
         if name in block:
             raise IncompatibleWeightsError(cause)
-    if extra := sorted(set(block) - {"W", "H", "b"}):
-        raise IncompatibleWeightsError(unaccounted(extra))
+    refuse_extra(sorted(set(block) - {"W", "H", "b"}))
     if set(block) != {"W", "H", "b"} or len(block["H"].shape) != 2:
         found = {name: array.shape for name, array in block.items()}
         raise IncompatibleWeightsError(f"expected the matrices W and H and a bias b, found {found}")

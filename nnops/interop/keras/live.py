@@ -3,29 +3,28 @@
 import importlib
 import warnings
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from nnops.errors import IncompatibleWeightsError
 from nnops.graph.traversal import leaves
-from nnops.interop.formats.keras_graph import Config, layer_name
+from nnops.interop.keras.config import Config, layer_name
 
-_PACKAGES = ("keras.", "tf_keras.", "tensorflow.")
+if TYPE_CHECKING:
+    from keras import Layer
 
 
-def live_config(layer: Any, entry: Config | None = None) -> Config:
+def live_config(layer: "Layer", entry: Config | None = None) -> Config:
     """`entry`, the config that a model has for `layer`, completed. Each layer is under "live"."""
-    kind = type(layer)
-    is_built_in = kind.__module__.startswith(_PACKAGES)
+    kind, is_built_in = type(layer), _is_built_in(type(layer))
     entry = {**(entry or {}), "class_name": kind.__name__, "module": kind.__module__}
     if not is_built_in and (traced := _traced(layer)) is not None:
         return live_config(traced, entry)
     # A Sequential's config lists a repeated layer once. Keras 2 has a graph of it, and 3 a list.
     if is_built_in and getattr(layer, "_graph_initialized", False):
-        return live_config(
-            _keras_of(layer).Model(layer.inputs, layer.outputs, name=layer.name), entry
-        )
+        graph = _keras_of(layer).Model(layer.inputs, layer.outputs, name=layer.name)
+        return live_config(graph, entry)
     try:
         config = layer.get_config() if is_built_in or _is_recurrent(layer) else {}
     except (TypeError, NotImplementedError) as error:
@@ -33,7 +32,7 @@ def live_config(layer: Any, entry: Config | None = None) -> Config:
             f"Keras cannot give the config of {layer.name!r} ({error}), so its calls are unknown. "
             "Pass the recurrent layer itself"
         ) from error
-    config = {"name": layer.name, "mask": not _is_inherited(kind.compute_mask), **config}
+    config = {"name": layer.name, "mask": not _is_built_in(kind.compute_mask), **config}
     if config.get("stateful") and _is_recurrent(layer):
         config["carries_state"] = any(map(np.any, leaves(layer.states)))
     if "layers" in config:
@@ -46,36 +45,35 @@ def live_config(layer: Any, entry: Config | None = None) -> Config:
             live_config(live[name], entries[name]) if name in live else entries[name]
             for name in names
         ]
-    for key in ("layer", "cell"):
-        if key in config:
-            inner = getattr(layer, "forward_layer", None) if key == "layer" else None
-            config[key] = live_config(inner or getattr(layer, key))
+    if "layer" in config:
+        config["layer"] = live_config(getattr(layer, "forward_layer", None) or layer.layer)
     if "cells" in config:
         config["cells"] = list(map(live_config, layer.cells))
+    if "cell" in config:
+        config["cell"] = live_config(layer.cell)
     if hasattr(layer, "backward_layer"):
         config["backward_layer"] = live_config(layer.backward_layer)
     return {**entry, "config": config, "live": layer}
 
 
-def children(layer: Any) -> list[Any]:
+def children(layer: "Layer") -> list["Layer"]:
     return list(layer._flatten_layers(include_self=False, recursive=False))
 
 
-def _is_recurrent(layer: Any) -> bool:
+def _is_recurrent(layer: "Layer") -> bool:
     return hasattr(layer, "cell") and hasattr(layer, "go_backwards")
 
 
-def _is_inherited(method: Any) -> bool:
-    return method.__module__.startswith(_PACKAGES)
+def _is_built_in(definition: object) -> bool:
+    return definition.__module__.startswith(("keras.", "tf_keras.", "tensorflow."))
 
 
-def _keras_of(layer: Any) -> ModuleType:
-    base = next(cls for cls in type(layer).__mro__ if cls.__module__.startswith(_PACKAGES))
-    package = base.__module__.partition(".")[0]
+def _keras_of(layer: "Layer") -> ModuleType:
+    package = next(filter(_is_built_in, type(layer).__mro__)).__module__.partition(".")[0]
     return importlib.import_module("tensorflow.keras" if package == "tensorflow" else package)
 
 
-def _traced(layer: Any) -> Any:
+def _traced(layer: "Layer") -> "Layer | None":
     """A functional model of the calls that a custom layer makes, if it has RNNs and allows it."""
     if not any(map(_is_recurrent, layer._flatten_layers(include_self=False))):
         return None

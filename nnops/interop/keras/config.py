@@ -1,10 +1,17 @@
-"""The calls that a Keras 2 or 3 functional model makes, read from its config."""
+"""A Keras 2 or 3 config: its layers, where their weights are, and the calls that a model makes.
 
+The config is only ever read as data: no class that it names is looked up or built.
+"""
+
+import re
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 Config = dict[str, Any]
+
+_WORD_BREAK = r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])"
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,34 @@ class Call:
     kwargs: Config
 
 
+@dataclass(frozen=True)
+class Place:
+    """Where a layer sits in its model, in the terms of each kind of file."""
+
+    names: tuple[str, ...] = ()  # layer names, which Keras 2 files use
+    keys: tuple[str, ...] = ()  # attributes and numbered class names, which Keras 3 files use
+    frozen: bool = False
+
+    def attribute(self, name: str) -> "Place":
+        return replace(self, keys=(*self.keys, name))
+
+    def members(self, attribute: str, layers: list[Config]) -> Iterator[tuple[Config, "Place"]]:
+        counts: Counter[str] = Counter()
+        for layer in layers:
+            key = re.sub(_WORD_BREAK, "_", layer["class_name"]).lower()
+            counts[key] += 1
+            key += f"_{counts[key] - 1}" if counts[key] > 1 else ""
+            names = self.names if attribute == "cells" else (*self.names, layer_name(layer))
+            frozen = self.frozen or not layer["config"].get("trainable", True)
+            yield layer, Place(names, (*self.keys, attribute, key), frozen)
+
+
+def built_in_class(layer: Config) -> str | None:
+    """The layer's class, unless that is a custom one."""
+    package = (layer.get("module", "keras") or "").partition(".")[0]
+    return layer["class_name"] if package in ("keras", "tf_keras", "tensorflow") else None
+
+
 def layer_name(layer: Config) -> str:
     return str(layer.get("name") or layer["config"].get("name", ""))
 
@@ -42,7 +77,8 @@ def calls_in(model: Config) -> tuple[list[TensorRef], list[Call], list[TensorRef
     layers = {layer_name(layer): layer for layer in model["layers"]}
     nodes = {name: layer.get("inbound_nodes", []) for name, layer in layers.items()}
     is_keras3 = any("kwargs" in node for own in nodes.values() for node in own)
-    first_call: dict[str, int] = {}
+    ends = model["input_layers"], model["output_layers"]
+    first_call = dict(sorted((tuple(r[:2]) for r in _references([nodes, ends])), reverse=True))
 
     def parse(value: Any, is_output: bool = False) -> Any:
         if isinstance(value, dict):
@@ -65,19 +101,14 @@ def calls_in(model: Config) -> tuple[list[TensorRef], list[Call], list[TensorRef
             call -= first_call[name]
         return TensorRef(name, call if len(nodes[name]) > 1 else 0, output)
 
-    for name, call, *_ in _references(
-        [*nodes.values(), model["input_layers"], model["output_layers"]]
-    ):
-        first_call[name] = min(call, first_call.get(name, call))
     pending = {}
     for name, own in nodes.items():
         for index, node in enumerate(own):
             # Keras 2 lists the input tensors, and repeats the keywords in each.
-            keywords = [ref[3] for ref in _references(node) if ref[3:]]
-            args, kwargs = (node["args"], [node["kwargs"]]) if is_keras3 else (node, keywords)
-            pending[name, index] = Call(
-                layers[name], index, parse(args), parse((kwargs or [{}])[0])
-            )
+            keywords = (ref[3] for ref in _references(node) if ref[3:])
+            args = node["args"] if is_keras3 else node
+            kwargs: Config = node["kwargs"] if is_keras3 else next(keywords, {})
+            pending[name, index] = Call(layers[name], index, parse(args), parse(kwargs))
     calls: list[Call] = []
 
     def schedule(key: tuple[str, int]) -> None:
@@ -88,8 +119,7 @@ def calls_in(model: Config) -> tuple[list[TensorRef], list[Call], list[TensorRef
 
     for key in list(pending):
         schedule(key)
-    inputs, outputs = parse(model["input_layers"]), parse(model["output_layers"], is_output=True)
-    return tensors_in(inputs), calls, tensors_in(outputs)
+    return tensors_in(parse(ends[0])), calls, tensors_in(parse(ends[1], is_output=True))
 
 
 def _is_reference(value: Any) -> bool:

@@ -3,31 +3,37 @@
 import io
 import json
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 
-from nnops.interop.formats.keras_config import Architecture
-from nnops.interop.formats.keras_graph import Config
-from nnops.interop.hdf5 import import_h5py
-from nnops.interop.layouts import layout
-from nnops.interop.weights import Stack
+from nnops.errors import ArgumentError
+from nnops.interop.keras.config import Config
+from nnops.interop.keras.files import import_h5py
+from nnops.interop.keras.rnn_calls import ModelSpec
+from nnops.interop.rnn import RNNStack, layout
 
 _MODULE = "keras.layers"
 _CLASSES = {"lstm": "LSTM", "gru": "GRU", "rnn_tanh": "SimpleRNN", "rnn_relu": "SimpleRNN"}
 
 
-def encode(stack: Stack, framework: str) -> dict[str, np.ndarray]:
+class WeightList(list[np.ndarray]):
+    """The list that `set_weights` takes. `by_name` has the same arrays under Keras 2's names."""
+
+    def __init__(self, by_name: Mapping[str, np.ndarray]) -> None:
+        super().__init__(by_name.values())
+        self.by_name = dict(by_name)
+
+
+def encode(stack: RNNStack, framework: str) -> dict[str, np.ndarray]:
     """Arrays under Keras 2's names, in the order that `set_weights` takes them."""
     arrays = {}
     for depth, layer in enumerate(stack.layers):
         outer, inner = _names(stack, framework, depth)
-        scopes = (
-            [outer]
-            if len(layer) == 1
-            else [f"{outer}/{d}_{inner}" for d in ("forward", "backward")]
-        )
+        sides = ("forward", "backward")
+        scopes = [outer] if len(layer) == 1 else [f"{outer}/{side}_{inner}" for side in sides]
         for scope, cell in zip(scopes, layer, strict=True):
             values = layout(framework, stack.mode).encode(cell)
             for name, value in zip(("kernel", "recurrent_kernel", "bias"), values, strict=True):
@@ -35,7 +41,27 @@ def encode(stack: Stack, framework: str) -> dict[str, np.ndarray]:
     return arrays
 
 
-def write_keras2(stack: Stack, framework: str, path: Path) -> None:
+def write(stack: RNNStack, framework: str, path: Path) -> str:
+    """Write the format that the name of `path` calls for, and give its usual suffix."""
+    name = path.name.lower()
+    if framework == "keras" and name.endswith(".weights.h5"):
+        _write_keras3_weights(stack, path)
+    elif framework == "keras" and not name.endswith((".h5", ".hdf5")):
+        weights = io.BytesIO()
+        _write_keras3_weights(stack, weights)
+        with zipfile.ZipFile(path, "w") as archive:
+            archive.writestr("metadata.json", json.dumps({"keras_version": "3.0.0"}))
+            archive.writestr("config.json", json.dumps(_keras3_model(stack)))
+            archive.writestr("model.weights.h5", weights.getvalue())
+        return ".keras"
+    elif name.endswith(".keras"):
+        raise ArgumentError('Keras 3 has no CuDNN layers; use an .h5 path, or the target "keras"')
+    else:
+        _write_keras2(stack, framework, path)
+    return ".h5"
+
+
+def _write_keras2(stack: RNNStack, framework: str, path: Path) -> None:
     """A full `.h5` model, which serves `load_model` and `load_weights` alike."""
     arrays = encode(stack, framework)
     layers = _layer_configs(stack, framework, "batch_input_shape")
@@ -54,8 +80,8 @@ def write_keras2(stack: Stack, framework: str, path: Path) -> None:
                 weights[name][key] = arrays[key]
 
 
-def write_keras3_weights(stack: Stack, target: Path | IO[bytes]) -> None:
-    specs = [cell for layer in Architecture.of(_keras3_model(stack)).layers for cell in layer.cells]
+def _write_keras3_weights(stack: RNNStack, target: Path | IO[bytes]) -> None:
+    specs = [cell for layer in ModelSpec.of(_keras3_model(stack)).layers for cell in layer.cells]
     with import_h5py().File(target, "w") as file:
         for spec, cell in zip(specs, stack.cells, strict=True):
             for index, value in enumerate(layout("keras", stack.mode).encode(cell)):
@@ -67,16 +93,7 @@ def write_keras3_weights(stack: Stack, target: Path | IO[bytes]) -> None:
                     file.require_group("/".join((*spec.place.keys[:end], "vars")))
 
 
-def write_keras3(stack: Stack, path: Path) -> None:
-    weights = io.BytesIO()
-    write_keras3_weights(stack, weights)
-    with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("metadata.json", json.dumps({"keras_version": "3.0.0"}))
-        archive.writestr("config.json", json.dumps(_keras3_model(stack)))
-        archive.writestr("model.weights.h5", weights.getvalue())
-
-
-def _keras3_model(stack: Stack) -> Config:
+def _keras3_model(stack: RNNStack) -> Config:
     layers = [{"module": _MODULE, **each} for each in _layer_configs(stack, "keras", "batch_shape")]
     return {
         "module": "keras",
@@ -86,7 +103,7 @@ def _keras3_model(stack: Stack) -> Config:
     }
 
 
-def _layer_configs(stack: Stack, framework: str, shape_key: str) -> list[Config]:
+def _layer_configs(stack: RNNStack, framework: str, shape_key: str) -> list[Config]:
     dtype = stack.cells[0].W.dtype.name
     entry = {"name": "input", "dtype": dtype, shape_key: [None, None, stack.input_dim]}
     layers: list[Config] = [{"class_name": "InputLayer", "config": entry}]
@@ -121,7 +138,7 @@ def _layer_configs(stack: Stack, framework: str, shape_key: str) -> list[Config]
     return layers
 
 
-def _names(stack: Stack, framework: str, depth: int) -> tuple[str, str]:
+def _names(stack: RNNStack, framework: str, depth: int) -> tuple[str, str]:
     """The names that Keras 2 would give a layer, and the RNN inside it if it is a wrapper."""
     kind = stack.mode if stack.mode in ("lstm", "gru") else "simple_rnn"
     inner = f"{'cu_dnn' if framework == 'keras_cudnn' else ''}{kind}_{depth + 1}"

@@ -1,16 +1,15 @@
-"""The RNNs inside an op, read as `Stack`s and filled from them."""
+"""The RNNs inside an op, read as `RNNStack`s and filled from them."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from nnops import backend as K
 from nnops.errors import ArgumentError, DTypeError, IncompatibleWeightsError
 from nnops.graph import Tensor, Variable
-from nnops.interop.formats import cudnn
-from nnops.interop.weights import Stack, describe
-from nnops.ops import Bidirectional, CudnnRNN, NNOps, structure
+from nnops.interop.rnn.stack import RNNStack, Sizes
+from nnops.module import structure
+from nnops.ops import Bidirectional, CudnnRNN, NNOps
 
 _KERAS_MERGES = {"mean": "ave", "product": "mul", "none": None}
 
@@ -29,19 +28,16 @@ class NativeRNN:
         return self.ops[0]
 
     @property
-    def directions(self) -> int:
-        return len(self.ops) + self.first.is_bidirectional
-
-    @property
-    def input_dim(self) -> int | None:
-        return self.first.input_shape[-1] if self.first.is_built else None
+    def sizes(self) -> Sizes:
+        op = self.first
+        both_ways = len(self.ops) == 2 or op.is_bidirectional
+        input_dim = op.input_shape[-1] if op.is_built else None
+        return Sizes(op.rnn_mode, op.num_layers, both_ways, op.num_units, input_dim)
 
     def __str__(self) -> str:
-        op = self.first
-        sizes = describe(op.rnn_mode, op.num_layers, self.directions, self.input_dim, op.num_units)
-        return f"{op.name}, a {sizes}"
+        return f"{self.first.name}, a {self.sizes}"
 
-    def read(self) -> Stack:
+    def read(self) -> RNNStack:
         if not self.first.is_built:
             raise ArgumentError(f"{self.first.name} has no weights yet; call it once first")
         stacks = list(map(_read, self.ops))
@@ -50,12 +46,10 @@ class NativeRNN:
         cells = [stack.cells[0] for stack in stacks]
         return replace(stacks[0], layers=[cells], merge_mode=self.merge_mode, skip_input=False)
 
-    def misfit(self, stack: Stack) -> str | None:
+    def mismatch(self, stack: RNNStack) -> str | None:
         """Why `stack` cannot be loaded here, if it cannot."""
         op = self.first
-        expected = op.rnn_mode, op.num_layers, self.directions, op.num_units
-        found = stack.mode, len(stack.layers), stack.directions, stack.units
-        if expected != found or self.input_dim not in (None, stack.input_dim):
+        if self.sizes not in (stack.sizes, stack.sizes._replace(input_dim=None)):
             return "they differ in mode or size"
         if stack.records_merge and stack.merge_mode != self.merge_mode:
             return f"it has merge_mode={stack.merge_mode!r}, and the target {self.merge_mode!r}"
@@ -73,30 +67,31 @@ class NativeRNN:
                     return f"it stores an initial state, so the target needs {name}_init"
         return None
 
-    def assignments(self, stack: Stack) -> list[tuple[Tensor, np.ndarray]]:
+    def assignments(self, stack: RNNStack) -> list[tuple[Tensor, np.ndarray]]:
         """Each parameter and its value in `stack`, which must fit. This builds an unbuilt op."""
         if not self.owner.is_built:
             self.owner(K.placeholder((None, None, stack.input_dim)))
-        if len(self.ops) == 1:
-            return _assignments(self.first, stack)
         halves = [replace(stack, layers=[[cell]]) for cell in stack.cells]
-        return [
-            pair
-            for op, half in zip(self.ops, halves, strict=True)
-            for pair in _assignments(op, half)
-        ]
+        pairs: list[tuple[Tensor, np.ndarray]] = []
+        for op, share in zip(self.ops, halves if self.ops[1:] else [stack], strict=True):
+            weights, biases = replace(share, skip_input=op.skip_input).params()
+            pairs += [*zip(op.weights, weights, strict=True), *zip(op.biases, biases, strict=False)]
+            states = {name: share.initial_state(name) for name in ("h0", "c0")}
+            pairs += [(op.config[name], rows) for name, rows in states.items() if rows is not None]
+        return pairs
 
 
-def rnns_in(op: Any) -> list[NativeRNN]:
+def rnns_in(op: object) -> list[NativeRNN]:
     """The RNNs in `op`, in the order in which its containers hold them."""
     if not isinstance(op, NNOps):
         raise DTypeError(f"expected an nnops op, got {type(op).__name__}")
     found: list[NativeRNN] = []
     fed_backwards: list[NNOps] = []
     for member in structure.walk(op):
-        if isinstance(member, Bidirectional) and _is_one_layer(member.forward, member.backward):
+        if isinstance(member, Bidirectional) and (
+            ways := _one_layer(member.forward, member.backward)
+        ):
             merge_mode = _KERAS_MERGES.get(member.merge_mode, member.merge_mode)
-            ways: Any = member.forward, member.backward
             found.append(NativeRNN(member, ways, merge_mode))
         elif isinstance(member, Bidirectional):
             fed_backwards += structure.walk(member.backward)
@@ -121,52 +116,27 @@ def assign(pairs: list[tuple[Tensor, np.ndarray]]) -> None:
     K.set_value(list(values), list(values.values()))
 
 
-def _is_one_layer(*ways: Any) -> bool:
-    """Whether two ops are the directions of one cuDNN layer."""
-    if not all(isinstance(op, CudnnRNN) and op.num_layers == 1 for op in ways):
-        return False
-    kinds = {(op.rnn_mode, op.num_units) for op in ways}
-    return len(kinds) == 1 and not any(op.is_bidirectional or op.go_backwards for op in ways)
+def _one_layer(*ways: NNOps) -> tuple[CudnnRNN, ...]:
+    """The two ops if they are the directions of one cuDNN layer, and otherwise none."""
+    rnns = tuple(op for op in ways if isinstance(op, CudnnRNN) and op.num_layers == 1)
+    kinds = [
+        (op.rnn_mode, op.num_units) for op in rnns if not (op.is_bidirectional or op.go_backwards)
+    ]
+    return rnns if len(kinds) == 2 and kinds[0] == kinds[1] else ()
 
 
 def _value(parameter: Tensor) -> np.ndarray:
     return parameter.read() if isinstance(parameter, Variable) else K.eval(parameter)
 
 
-def _read(op: CudnnRNN) -> Stack:
-    directions, width = 1 + op.is_bidirectional, op.input_shape[-1]
-    weights = list(map(_value, op.weights))
-    size = K.cudnn_params_size(
-        width, op.num_units, op.num_layers, op.rnn_mode, op.skip_input, op.is_bidirectional
-    )
-    flat = K.params_to_cudnn(weights, list(map(_value, op.biases)))
-    flat = np.pad(flat, (0, size - flat.size))  # zeros, where it has no biases
-    stack = cudnn.decode(
-        flat, op.rnn_mode, width, op.num_units, op.num_layers, directions, op.skip_input
-    )
-    states = {name: _value(op.config[name])[:, 0] for name in ("h0", "c0") if name in op.config}
+def _read(op: CudnnRNN) -> RNNStack:
+    directions = 1 + op.is_bidirectional
+    weights, biases = (list(map(_value, group)) for group in (op.weights, op.biases))
+    stack = RNNStack.from_params(op.rnn_mode, directions, weights, biases, op.skip_input)
+    states = {name: iter(_value(op.config[name])) for name in ("h0", "c0") if name in op.config}
     layers = [
-        [
-            replace(cell, **{name: rows[depth * directions + way] for name, rows in states.items()})
-            for way, cell in enumerate(layer)
-        ]
-        for depth, layer in enumerate(stack.layers)
+        [replace(cell, **{name: next(rows)[0] for name, rows in states.items()}) for cell in layer]
+        for layer in stack.layers
     ]
-    settings = {
-        name: getattr(op, name) for name in ("go_backwards", "return_sequences", "stateful")
-    }
+    settings = {key: getattr(op, key) for key in ("go_backwards", "return_sequences", "stateful")}
     return replace(stack, layers=layers, **settings)
-
-
-def _assignments(op: CudnnRNN, stack: Stack) -> list[tuple[Tensor, np.ndarray]]:
-    weights = [
-        matrix
-        for index, cell in enumerate(stack.cells)
-        for matrix in (*(() if op.skip_input and index < stack.directions else cell.W), *cell.R)
-    ]
-    biases = [bias for cell in stack.cells for bias in (*cell.bW, *cell.bR)]
-    pairs = [*zip(op.weights, weights, strict=True), *zip(op.biases, biases, strict=False)]
-    for name in ("h0", "c0"):
-        if (state := stack.initial_state(name)) is not None:
-            pairs.append((op.config[name], state))
-    return pairs

@@ -1,29 +1,25 @@
 """TensorFlow 1's RNN cells, by the names of their variables in a checkpoint."""
 
-import glob
-import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path, PureWindowsPath
 
 import numpy as np
 
-from nnops.errors import ArgumentError, IncompatibleWeightsError, import_optional
-from nnops.interop.arrays import Arrays, Stored, natural_order, oversized
-from nnops.interop.formats import cudnn
-from nnops.interop.hints import Hints
-from nnops.interop.layouts import layout
-from nnops.interop.weights import (
-    PEEPHOLES,
-    PROJECTION,
-    RESET_BEFORE,
+from nnops.errors import ArgumentError, IncompatibleWeightsError
+from nnops.interop.arrays import Arrays, natural_order
+from nnops.interop.rnn import (
+    Candidate,
     Cell,
-    Found,
-    Stack,
-    unaccounted,
+    HintError,
+    Hints,
+    RNNStack,
+    cudnn,
+    layout,
+    refuse_extra,
 )
+from nnops.interop.rnn.stack import NO_FORWARD, PEEPHOLES, PROJECTION, RESET_BEFORE
 
 _SPELLINGS = {
     **dict.fromkeys(("kernel", "weights", "Linear/Matrix", "W_0"), "kernel"),
@@ -63,53 +59,7 @@ class _Layer:
     is_alone: bool = False  # the checkpoint has no other layer in its stack
 
 
-def latest_checkpoint(folder: Path) -> Path:
-    """The prefix that the folder's `checkpoint` file names."""
-    tf = import_optional("tensorflow", "Reading a TensorFlow checkpoint")
-    remedy = "Pass the prefix of the checkpoint that you want, or its .index file"
-    try:
-        recorded = Path(tf.train.get_checkpoint_state(str(folder.resolve())).model_checkpoint_path)
-    except (AttributeError, ValueError) as error:  # the state is `None` if it cannot be parsed
-        raise IncompatibleWeightsError(
-            f"its file 'checkpoint' is not TensorFlow's record of the latest one. {remedy}"
-        ) from error
-    # The folder may have been copied since, even from Windows. Its own files come first.
-    inside = [recorded] if recorded.is_relative_to(folder.resolve()) else []
-    for prefix in (*inside, folder / recorded.name, folder / PureWindowsPath(recorded).name):
-        if Path(f"{prefix}.index").is_file() or prefix.is_file():
-            return prefix
-    raise IncompatibleWeightsError(
-        f"its file 'checkpoint' names {str(recorded)!r}, which is not in the folder. {remedy}"
-    )
-
-
-def open_checkpoint(prefix: Path) -> Arrays:
-    tf = import_optional("tensorflow", "Reading a TensorFlow checkpoint")
-    files = prefix.parent.glob(f"{glob.escape(prefix.name)}.data-*-of-*")
-    available = sum(file.stat().st_size for file in ([prefix] if prefix.is_file() else files))
-    try:
-        reader = tf.train.load_checkpoint(str(prefix.resolve()))
-    except tf.errors.NotFoundError as error:
-        if not re.search(r"[\[\\]", prefix.resolve().as_posix()):
-            raise
-        raise IncompatibleWeightsError(
-            f"TensorFlow takes the [ or \\ in {prefix.resolve()} for a pattern. Rename or move it"
-        ) from error
-    shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
-
-    def fetch(name: str) -> np.ndarray:
-        size = math.prod(shapes[name]) * dtypes[name].size
-        if size > available:
-            raise oversized(name, size)
-        return reader.get_tensor(name)
-
-    return {
-        name: Stored(name, tuple(shapes[name]), partial(fetch, name))
-        for name in sorted(shapes, key=natural_order)
-    }
-
-
-def find(arrays: Arrays, hints: Hints) -> list[Found]:
+def find(arrays: Arrays, hints: Hints) -> list[Candidate]:
     arrays = {name.removesuffix(":0"): v for name, v in arrays.items() if not _SLOT.search(name)}
     scopes = _cell_scopes(arrays)
     layers = _layers(scopes)
@@ -122,7 +72,7 @@ def find(arrays: Arrays, hints: Hints) -> list[Found]:
         below = names.get((layer.stack, layer.depth - 1))
         if below and (layer.wrapper_variable or layers[below].wrapper_variable):
             below = None
-        found.append(Found(name, partial(_read, arrays, layer, hints), below, ordered=ordered))
+        found.append(Candidate(name, partial(_read, arrays, layer, hints), below, ordered=ordered))
     for name, array in arrays.items():
         scope, _, variable = name.rpartition("/")
         if variable == "opaque_kernel" and not any(n.startswith(f"{scope}/") for n in layers):
@@ -130,14 +80,12 @@ def find(arrays: Arrays, hints: Hints) -> list[Found]:
     return found
 
 
-def encode(stack: Stack, forget_bias: float = 0.0) -> dict[str, np.ndarray]:
+def encode(stack: RNNStack, forget_bias: float = 0.0) -> dict[str, np.ndarray]:
     """Named as `MultiRNNCell` or `stack_bidirectional_dynamic_rnn` would name them."""
     if forget_bias and stack.mode != "lstm":
         raise ArgumentError(f"forget_bias applies to an LSTM, not to a {stack.mode}")
-    kind = (
-        f"cudnn_compatible_{stack.mode}_cell" if stack.mode in ("lstm", "gru") else "basic_rnn_cell"
-    )
-    kind = "lstm_cell" if forget_bias else kind
+    kind = "basic_rnn" if stack.mode.startswith("rnn") else f"cudnn_compatible_{stack.mode}"
+    kind = "lstm_cell" if forget_bias else f"{kind}_cell"
     arrays = {}
     for depth, layer in enumerate(stack.layers):
         for direction, cell in zip(("fw", "bw"), layer, strict=False):
@@ -147,17 +95,6 @@ def encode(stack: Stack, forget_bias: float = 0.0) -> dict[str, np.ndarray]:
             for name, array in _encode_cell(stack.mode, cell, forget_bias).items():
                 arrays[f"{scope}/{kind}/{name}"] = np.ascontiguousarray(array)
     return arrays
-
-
-def write_checkpoint(arrays: dict[str, np.ndarray], prefix: Path) -> None:
-    tf = import_optional("tensorflow", "Writing a TensorFlow checkpoint")
-    with tf.device("CPU:0"):
-        tf.raw_ops.SaveV2(
-            prefix=str(prefix.resolve()),
-            tensor_names=list(arrays),
-            shape_and_slices=[""] * len(arrays),
-            tensors=list(arrays.values()),
-        )
 
 
 def _kind(scope: str) -> str:
@@ -219,20 +156,21 @@ def _last(parts: list[str], pattern: re.Pattern[str]) -> int:
     return max((at for at, part in enumerate(parts) if pattern.fullmatch(part)), default=-1)
 
 
-def _read(arrays: Arrays, layer: _Layer, hints: Hints) -> Stack:
+def _read(arrays: Arrays, layer: _Layer, hints: Hints) -> RNNStack:
     if False not in layer.scopes:
-        raise IncompatibleWeightsError("it has a backward direction (bw) but no forward one")
+        raise IncompatibleWeightsError(NO_FORWARD)
     cells, assumed = [], []
     for _, scope in sorted(layer.scopes.items()):
         inside = f"{scope}/"
         variables = {n.removeprefix(inside): v for n, v in arrays.items() if n.startswith(inside)}
         mode, cell = _read_cell(scope, variables, hints)
-        if _kind(scope).startswith("cudnncompatible") and hints.forget_bias:
-            raise IncompatibleWeightsError(
+        is_compatible = _kind(scope).startswith("cudnncompatible")
+        if is_compatible and hints.forget_bias:
+            raise HintError(
                 f"the hint forget_bias={hints.forget_bias} contradicts the file: a "
                 "cuDNN-compatible cell has none"
             )
-        if mode == "lstm" and not _kind(scope).startswith("cudnncompatible"):
+        if mode == "lstm" and not is_compatible:
             cell = _add_forget_bias(cell, 1.0 if hints.forget_bias is None else hints.forget_bias)
             if hints.forget_bias is None:
                 assumed.append("forget_bias=1.0, TensorFlow's default, which a checkpoint omits")
@@ -242,11 +180,13 @@ def _read(arrays: Arrays, layer: _Layer, hints: Hints) -> Stack:
         assumed.append("your model will reverse the outputs of the bw stack, as TensorFlow does")
     if layer.wrapper_variable:
         assumed.append(f"your model will apply the wrapper that holds {layer.wrapper_variable!r}")
-    stack = Stack(mode, [cells], go_backwards=starts_backward_half, records_merge=False)
+    stack = RNNStack(mode, [cells], go_backwards=starts_backward_half, records_merge=False)
     return stack.assuming(*assumed, *_assumed_unshared(arrays, layer, stack, hints))
 
 
-def _assumed_unshared(arrays: Arrays, layer: _Layer, stack: Stack, hints: Hints) -> Iterator[str]:
+def _assumed_unshared(
+    arrays: Arrays, layer: _Layer, stack: RNNStack, hints: Hints
+) -> Iterator[str]:
     """A cell object that a model uses twice is saved once, under its first scope."""
     scope = f"/{layer.scopes[False]}"
     could_repeat = "/multi_rnn_cell/" in scope and stack.input_dim == stack.units
@@ -263,8 +203,7 @@ def _read_cell(scope: str, variables: Arrays, hints: Hints) -> tuple[str, Cell]:
     # Whatever lies below a variable's own name is some optimizer's slot for it.
     names = {n for n in variables if n.rpartition("/")[0] not in (*_SPELLINGS, *_GRU_VARIABLES)}
     if names >= set(_GRU_VARIABLES):
-        if extra := sorted(names.difference(_GRU_VARIABLES)):
-            raise IncompatibleWeightsError(unaccounted([variables[name].name for name in extra]))
+        refuse_extra([variables[name].name for name in sorted(names.difference(_GRU_VARIABLES))])
         return "gru", _decode_gru(*(variables[name].read() for name in _GRU_VARIABLES))
     for name in variables:
         if re.match(r"candidate/(kernel|weights|linear)|w_ru", name, re.IGNORECASE):
@@ -280,7 +219,7 @@ def _read_cell(scope: str, variables: Arrays, hints: Hints) -> tuple[str, Cell]:
         )
     kind = _KINDS.get(_kind(scope)) or (hints.rnn_mode or "").partition("_")[0]
     if kind not in ("lstm", "rnn"):
-        raise IncompatibleWeightsError(
+        raise HintError(
             f"the name {scope} does not tell which kind of cell this is. If it is a renamed "
             "LSTM cell or BasicRNNCell, pass rnn_mode"
         )

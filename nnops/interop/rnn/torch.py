@@ -2,19 +2,23 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, SupportsIndex
 
 import numpy as np
 
 from nnops.errors import IncompatibleWeightsError
+from nnops.graph.traversal import map_leaves
 from nnops.interop.arrays import Arrays, from_mapping
-from nnops.interop.hints import Hints
-from nnops.interop.layouts import layout
-from nnops.interop.weights import PROJECTION, Cell, Found, Stack, unaccounted
+from nnops.interop.rnn.hints import Hints
+from nnops.interop.rnn.layouts import layout
+from nnops.interop.rnn.stack import PROJECTION, Candidate, Cell, RNNStack, refuse_extra
+
+if TYPE_CHECKING:
+    from torch.nn import Module
 
 # A parameter's own name, or that of a tensor from which it is computed.
 _TENSOR = re.compile(
@@ -25,11 +29,18 @@ _TENSOR = re.compile(
 _CLASS = re.compile(r"(LSTM|GRU|RNN)(Cell)?")
 
 
-def find(arrays: Arrays, hints: Hints) -> list[Found]:
-    return [Found(name, partial(_read, _tensors_of(name, arrays), hints)) for name in _rnns(arrays)]
+def find(arrays: Arrays, hints: Hints) -> list[Candidate]:
+    modules = defaultdict(list)
+    for key in filter(None, map(_TENSOR.fullmatch, arrays)):
+        modules[key["module"] or ""].append(key["tensor"])
+    return [
+        Candidate(path, partial(_read, _tensors_of(path, arrays), hints, {}))
+        for path, names in modules.items()
+        if f"{path}.module".lstrip(".") not in modules or not all(n.endswith("_raw") for n in names)
+    ]
 
 
-def find_in_module(root: Any, hints: Hints) -> list[Found]:
+def find_in_module(root: "Module", hints: Hints) -> list[Candidate]:
     import torch
 
     modules = dict(root.named_modules())
@@ -38,7 +49,7 @@ def find_in_module(root: Any, hints: Hints) -> list[Found]:
     # A scripted module keeps only the name of its class.
     kinds = {name: getattr(m, "original_name", type(m).__name__) for name, m in modules.items()}
     found = [
-        Found(name, partial(_read_module, module, name, state, hints))
+        Candidate(name, partial(_read_module, module, name, state, hints))
         for name, module in modules.items()
         if isinstance(module, torch.nn.RNNBase | torch.nn.RNNCellBase)
         or (isinstance(module, torch.jit.ScriptModule) and _CLASS.fullmatch(kinds[name]))
@@ -50,7 +61,7 @@ def find_in_module(root: Any, hints: Hints) -> list[Found]:
     return found
 
 
-def encode(stack: Stack) -> dict[str, np.ndarray]:
+def encode(stack: RNNStack) -> dict[str, np.ndarray]:
     arrays = {}
     for depth, layer in enumerate(stack.layers):
         for direction, cell in zip(("", "_reverse"), layer, strict=False):
@@ -62,7 +73,7 @@ def encode(stack: Stack) -> dict[str, np.ndarray]:
 
 
 @contextmanager
-def evaluating(module: Any) -> Iterator[None]:
+def evaluating(module: "Module") -> Iterator[None]:
     """Take `module` out of training mode for a while."""
     modes = {part: part.training for part in module.modules()}
     try:
@@ -71,18 +82,6 @@ def evaluating(module: Any) -> Iterator[None]:
     finally:
         for part, mode in modes.items():
             part.training = mode
-
-
-def _rnns(arrays: Arrays) -> list[str]:
-    """The paths of the modules that have an RNN's parameters."""
-    tensors = defaultdict(list)
-    for key in filter(None, map(_TENSOR.fullmatch, arrays)):
-        tensors[key["module"] or ""].append(key["tensor"])
-    return [
-        path
-        for path, names in tensors.items()
-        if f"{path}.module".lstrip(".") not in tensors or not all(n.endswith("_raw") for n in names)
-    ]
 
 
 def _tensors_of(path: str, arrays: Arrays) -> Arrays:
@@ -99,7 +98,7 @@ def _tensors_of(path: str, arrays: Arrays) -> Arrays:
     return tensors
 
 
-def _read_module(module: Any, path: str, state: Arrays, hints: Hints) -> Stack:
+def _read_module(module: "Module", path: str, state: Arrays, hints: Hints) -> RNNStack:
     import torch
 
     tensors = _tensors_of(path, state)
@@ -121,7 +120,7 @@ def _read_module(module: Any, path: str, state: Arrays, hints: Hints) -> Stack:
     return replace(stack, dropout=float(getattr(module, "dropout", 0.0)))
 
 
-def _spectral_axes(module: Any) -> dict[str, int]:
+def _spectral_axes(module: "Module") -> dict[str, int]:
     """The `dim` of each spectral norm's hook. Any hook but those of `torch.nn.utils` is refused."""
     from torch.nn.utils.prune import BasePruningMethod
     from torch.nn.utils.spectral_norm import SpectralNorm
@@ -178,7 +177,7 @@ def _take(name: str, tensors: Arrays, axes: Mapping[str, int]) -> np.ndarray:
     )
 
 
-def _read(tensors: Arrays, hints: Hints, spectral_axes: Mapping[str, int] | None = None) -> Stack:
+def _read(tensors: Arrays, hints: Hints, spectral_axes: Mapping[str, int]) -> RNNStack:
     keys = [key for key in map(_TENSOR.fullmatch, tensors) if key and not key["module"]]
     if any("weight_hr" in key[0] for key in keys):
         raise IncompatibleWeightsError(PROJECTION)
@@ -186,7 +185,7 @@ def _read(tensors: Arrays, hints: Hints, spectral_axes: Mapping[str, int] | None
     directions = ("", "_reverse") if any(key["reverse"] for key in keys) else ("",)
     has_bias = any("bias" in key[0] for key in keys)
     left = dict(tensors)
-    get = partial(_take, tensors=left, axes=spectral_axes or {})
+    get = partial(_take, tensors=left, axes=spectral_axes)
 
     def read_cell(suffix: str) -> tuple[str, Cell]:
         kernel, recurrent = get(f"weight_ih{suffix}"), get(f"weight_hh{suffix}")
@@ -200,7 +199,28 @@ def _read(tensors: Arrays, hints: Hints, spectral_axes: Mapping[str, int] | None
     layers = [[read_cell(suffix + direction) for direction in directions] for suffix in suffixes]
     # At the top of a checkpoint, a single number is more likely its epoch or loss.
     notes = [name for name, array in left.items() if array.name == name and not array.shape]
-    if extra := [array.name for name, array in left.items() if name not in notes]:
-        raise IncompatibleWeightsError(unaccounted(extra))
-    stack = Stack(layers[0][0][0], [[cell for _, cell in layer] for layer in layers])
+    refuse_extra([array.name for name, array in left.items() if name not in notes])
+    stack = RNNStack(layers[0][0][0], [[cell for _, cell in layer] for layer in layers])
     return stack.assuming(*(f"the number {name!r} is no part of the RNN" for name in notes))
+
+
+class TensorLike(np.ndarray):
+    """An array that `load_state_dict` accepts: it takes whatever has `__torch_function__`."""
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        function: Callable[..., object],
+        types: object,
+        args: Iterable[object] = (),
+        kwargs: object = None,
+    ) -> object:
+        import torch
+
+        def as_tensor(value: object) -> object:
+            return torch.from_numpy(np.asarray(value)) if isinstance(value, cls) else value
+
+        return function(*map_leaves(as_tensor, list(args)), **map_leaves(as_tensor, kwargs or {}))
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
+        return np.asarray(self).__reduce_ex__(protocol)  # so that a pickle needs no nnops

@@ -1,26 +1,22 @@
 """Facts that the caller supplies because a file cannot tell them."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from numbers import Integral, Real
-from typing import Any
+from numbers import Real
+from typing import Any, Self
 
+from nnops import validate
 from nnops.errors import ArgumentError, IncompatibleWeightsError
 from nnops.graph.geometry import GATES
-from nnops.interop.weights import Stack
+from nnops.interop.rnn.stack import RNNStack, Sizes
 
 # `CudnnRNN`'s own spellings.
 _ALIASES = {"num_units": "units", "is_bidirectional": "bidirectional"}
-_FACTS: dict[str, Callable[[Stack], Any]] = {
-    "rnn_mode": lambda stack: stack.mode,
-    "units": lambda stack: stack.units,
-    "input_dim": lambda stack: stack.input_dim,
-    "num_layers": lambda stack: len(stack.layers),
-    "bidirectional": lambda stack: stack.directions == 2,
-    "skip_input": lambda stack: stack.skip_input,
-    "go_backwards": lambda stack: stack.go_backwards,
-}
+
+
+class HintError(IncompatibleWeightsError):
+    """A refusal that speaks of hints: one would overcome it, or one is wrong."""
 
 
 @dataclass(frozen=True)
@@ -41,14 +37,14 @@ class Hints:
     target_mode: str | None = None  # not the caller's word, but that of the op being filled
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> "Hints":
+    def parse(cls, given: Mapping[str, Any]) -> Self:
         values = {_ALIASES.get(name, name): value for name, value in given.items()}
         known = [field.name for field in fields(cls) if field.name != "target_mode"]
         for name, value in values.items():
             if name not in known:
                 raise ArgumentError(f"unknown hint {name!r}; the hints are {', '.join(known)}")
-            if value is not None and (expected := _expectation(name, value)):
-                raise ArgumentError(f"the hint {name} must be {expected}, got {value!r}")
+            if value is not None:
+                _check(name, value)
         return cls(**values)
 
     @property
@@ -60,7 +56,7 @@ class Hints:
         if units and columns == units:
             if self.mode in ("rnn_tanh", "rnn_relu"):
                 return self.mode
-            raise IncompatibleWeightsError(
+            raise HintError(
                 "it is a plain RNN, and the file does not say whether it uses tanh or ReLU. "
                 'Pass rnn_mode="rnn_tanh" or rnn_mode="rnn_relu"'
             )
@@ -72,36 +68,38 @@ class Hints:
             "A projection or a custom cell has no cuDNN equivalent"
         )
 
-    def applied_to(self, stack: Stack) -> Stack:
+    def applied_to(self, stack: RNNStack) -> RNNStack:
         """`stack`, run backwards if the caller says so. Any other hint must agree with it."""
         if self.go_backwards and not stack.records_direction:
             stack = replace(stack, go_backwards=True)
         self.check([stack])
         return stack
 
-    def check(self, stacks: Sequence[Stack]) -> None:
+    def check(self, stacks: Sequence[RNNStack]) -> None:
         """Refuse a hint that is true of none of `stacks`."""
-        for name, fact in _FACTS.items():
+        facts = [vars(stack) | stack.sizes._asdict() for stack in stacks]
+        for name in (*Sizes._fields, "skip_input", "go_backwards"):
             hint = getattr(self, name)
-            if hint is not None and all(fact(stack) != hint for stack in stacks):
-                raise IncompatibleWeightsError(
-                    f"the hint {name}={hint!r} contradicts the file's "
-                    + " and ".join(map(str, stacks))
-                )
+            if hint is not None and all(own[name] != hint for own in facts):
+                listing = " and ".join(map(str, stacks))
+                raise HintError(f"the hint {name}={hint!r} contradicts the file's {listing}")
 
 
-def _expectation(name: str, value: Any) -> str | None:
-    """What the hint should have been, or `None` if `value` will do."""
+def _check(name: str, value: object) -> None:
+    what, expected = f"the hint {name}", None
     if name == "prefix":
         names = value if isinstance(value, list | tuple) else [value]
-        fits = bool(names) and all(isinstance(item, str) for item in names)
-        return None if fits else "a name or a list of names"
-    if name == "rnn_mode":
-        return None if value in tuple(GATES) else f"one of {', '.join(GATES)}"
-    if name == "recurrent_activation":
-        return None if isinstance(value, str) else "the name of a Keras activation"
-    if name == "forget_bias":
-        return None if isinstance(value, Real) and math.isfinite(value) else "a finite number"
-    if name in ("units", "input_dim", "num_layers"):
-        return None if isinstance(value, Integral) and int(value) > 0 else "a positive integer"
-    return None if value in (True, False) else "True or False"
+        if not names or not all(isinstance(item, str) for item in names):
+            expected = "a name or a list of names"
+    elif name == "recurrent_activation":
+        expected = None if isinstance(value, str) else "the name of a Keras activation"
+    elif name == "forget_bias":
+        expected = None if isinstance(value, Real) and math.isfinite(value) else "a finite number"
+    elif name == "rnn_mode":
+        validate.one_of(value, GATES, what, match_case=True)
+    elif name in ("units", "input_dim", "num_layers"):
+        validate.positive(value, what)
+    else:
+        validate.flag(value, what)
+    if expected:
+        raise ArgumentError(f"{what} must be {expected}, got {value!r}")

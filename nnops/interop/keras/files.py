@@ -1,29 +1,39 @@
-"""An HDF5 file as plain arrays and attributes, without following anything out of the file."""
+"""Keras's files as a config and plain arrays, without following anything out of the file."""
 
+import io
+import json
 import math
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import count, takewhile
 from pathlib import Path
 from types import ModuleType
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
 from nnops.errors import IncompatibleWeightsError, import_optional
-from nnops.interop.arrays import Allowance, Arrays, Stored, oversized
+from nnops.interop.arrays import Arrays, Budget, LazyArray, oversized
+from nnops.interop.keras.config import Config
 
+if TYPE_CHECKING:
+    from h5py import Dataset
+
+MEMBERS = "config.json", "model.weights.h5"  # of a `.keras` file, zipped or not
 # Deflate, shuffle, Fletcher-32, szip and LZF are built in. Any other makes HDF5 load a plugin.
 _BUILT_IN_FILTERS = {1, 2, 3, 4, 32000}
 
 
 @dataclass
-class Hdf5:
+class KerasFile:
     """Datasets, and the attributes of groups, by path. The root group's path is empty."""
 
+    groups: dict[str, Mapping[str, Any]]
     arrays: Arrays = field(default_factory=dict)
-    groups: dict[str, Any] = field(default_factory=dict)
+    config: Config | None = None  # the model's, unless the file has only weights
 
     def text(self, group: str, attribute: str) -> str | None:
         value = self.groups.get(group, {}).get(attribute)
@@ -32,12 +42,9 @@ class Hdf5:
     def names(self, group: str, attribute: str) -> list[str]:
         """A list of names. Keras splits a long one over `name0`, `name1` and so on."""
         attributes = self.groups.get(group, {})
-        if attribute in attributes:
-            return [_decode(name) for name in attributes[attribute]]
-        chunks: list[Any] = []
-        while f"{attribute}{len(chunks)}" in attributes:
-            chunks.append(attributes[f"{attribute}{len(chunks)}"])
-        return [_decode(name) for chunk in chunks for name in chunk]
+        numbered = takewhile(attributes.__contains__, (f"{attribute}{n}" for n in count()))
+        chunks = [attribute] if attribute in attributes else numbered
+        return [_decode(name) for chunk in chunks for name in attributes[chunk]]
 
 
 def import_h5py() -> ModuleType:
@@ -45,36 +52,52 @@ def import_h5py() -> ModuleType:
 
 
 @contextmanager
-def open_hdf5(source: Path | IO[bytes], allowance: Allowance) -> Iterator[Hdf5]:
-    h5py = import_h5py()
+def open_file(path: Path, zipped: bool) -> Iterator[KerasFile]:
+    """An HDF5 file of any version of Keras, or a `.keras` file or folder."""
+    h5py, config = import_h5py(), None
+    if path.is_dir():
+        config, path = (path / MEMBERS[0]).read_bytes(), path / MEMBERS[1]
+    source: Path | IO[bytes] = path
+    budget = Budget(path.stat().st_size)
+    if zipped:
+        with zipfile.ZipFile(path) as archive:
+            config, weights = (_unzip(archive, name, budget) for name in MEMBERS)
+        source = io.BytesIO(weights)
     with h5py.File(source, "r") as file:
         links: dict[str, int] = {}
         file.id.links.visit(lambda name, info: links.update({name.decode(): info.type}), info=True)
-        content = Hdf5(groups={"": file.attrs})
+        content = KerasFile({"": file.attrs})
+        text = content.text("", "model_config") or None if config is None else config
+        content.config = None if text is None else json.loads(text)
         for name, kind in links.items():
             if kind != h5py.h5l.TYPE_HARD:  # a soft link may lead through an external one
                 raise IncompatibleWeightsError(
                     f"{name!r} is an external or soft link. Keras writes none, and none is followed"
                 )
-        for name in links:
-            item = file[name]
-            path = name.replace("\\", "/")  # as some versions of Keras wrote paths on Windows
+            item, key = file[name], name.replace("\\", "/")  # as Keras once wrote paths on Windows
             if isinstance(item, h5py.Dataset):
-                fetch = partial(_fetch, path, item, allowance)
-                content.arrays[path] = Stored(path, _shape(path, item), fetch)
+                fetch = partial(_fetch, key, item, budget)
+                content.arrays[key] = LazyArray(key, _shape(key, item), fetch)
             else:
-                content.groups[path] = item.attrs
+                content.groups[key] = item.attrs
         yield content
 
 
-def _shape(name: str, dataset: Any) -> tuple[int, ...]:
+def _unzip(archive: zipfile.ZipFile, name: str, budget: Budget) -> bytes:
+    size = archive.getinfo(name).file_size
+    budget.spend(name, size)
+    with archive.open(name) as member:
+        return member.read(size)
+
+
+def _shape(name: str, dataset: "Dataset") -> tuple[int, ...]:
     # Even asking for a virtual dataset's shape can open its sources.
     if dataset.is_virtual or dataset.external:
         raise IncompatibleWeightsError(f"{name!r} keeps its data in an external file, never read")
     return dataset.shape or ()
 
 
-def _fetch(name: str, dataset: Any, allowance: Allowance) -> np.ndarray:
+def _fetch(name: str, dataset: "Dataset", budget: Budget) -> np.ndarray:
     properties = dataset.id.get_create_plist()
     filters = {properties.get_filter(index)[0] for index in range(properties.get_nfilters())}
     if filters - _BUILT_IN_FILTERS:
@@ -85,9 +108,9 @@ def _fetch(name: str, dataset: Any, allowance: Allowance) -> np.ndarray:
     stored = dataset.id.get_storage_size()
     if size > stored and not (filters and stored):
         raise oversized(name, size)
-    allowance.spend(name, max(size, math.prod(dataset.chunks or ()) * dataset.dtype.itemsize))
+    budget.spend(name, max(size, math.prod(dataset.chunks or ()) * dataset.dtype.itemsize))
     return dataset[()]
 
 
-def _decode(value: Any) -> str:
+def _decode(value: object) -> str:
     return value.decode() if isinstance(value, bytes) else str(value)

@@ -5,14 +5,18 @@ import math
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from nnops.errors import IncompatibleWeightsError, import_optional
-from nnops.interop.arrays import Allowance
+from nnops.interop.arrays import Budget
+
+if TYPE_CHECKING:
+    from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 # These rearrange their first input (`Concat`, all of them) and compute nothing.
 _MOVES = {
@@ -23,14 +27,22 @@ _BROADCASTS = {"Add", "Sub", "Mul", "Div", "Equal", "Where"}  # what shapes are 
 _RUNNABLE = _MOVES | _BROADCASTS | {"Constant", "ConstantOfShape"}
 
 
+@dataclass
 class NotConstant(Exception):
     """A value depends on the model's inputs, or on a node that computes something."""
+
+    name: str  # of that input, or of that node's output
+
+
+def load(path: Path) -> "ModelProto":
+    onnx = import_optional("onnx", "Reading an ONNX model", "onnx")
+    return onnx.load(path, format="protobuf", load_external_data=False)
 
 
 class Graph:
     """A model's main graph, or the body of one of its nodes, which also sees the values around."""
 
-    def __init__(self, model: Any, folder: Path | None) -> None:
+    def __init__(self, model: "ModelProto", folder: Path | None) -> None:
         self.onnx = import_optional("onnx", "Reading an ONNX model", "onnx")
         self._opsets = {entry.domain: entry.version for entry in model.opset_import}
         if model.functions:
@@ -41,49 +53,42 @@ class Graph:
                 entry.version = self._opsets.setdefault(entry.domain, entry.version)
             model = import_optional("onnx.inliner", "ONNX", "onnx").inline_local_functions(model)
         self.model, self._folder = model, folder
-        self._allowance = Allowance(0)
+        self._budget = Budget(0)
         self._route: tuple[tuple[int, int], ...] = ()  # node and attribute, from the main graph
         self.within: tuple[str, ...] = ()  # the types of those nodes
-        self._initializers: ChainMap[str, Any] = ChainMap()
-        self._producers: ChainMap[str, Any] = ChainMap()
+        self._initializers: ChainMap[str, TensorProto] = ChainMap()
+        self.producers: ChainMap[str, NodeProto] = ChainMap()
         self._enter(model.graph)
-        self._inputs = {value.name for value in model.graph.input} - set(self._initializers)
+        self.inputs = {value.name for value in model.graph.input} - set(self._initializers)
 
-    def _enter(self, proto: Any) -> None:
+    def _enter(self, proto: "GraphProto") -> None:
         self.nodes = proto.node
         self._initializers = self._initializers.new_child({t.name: t for t in proto.initializer})
-        self._producers = self._producers.new_child(
+        self.producers = self.producers.new_child(
             {name: node for node in proto.node for name in node.output if name}
         )
 
-    def walk(self) -> Iterator[tuple["Graph", Any]]:
+    def walk(self) -> Iterator[tuple["Graph", "NodeProto"]]:
         """Each node that may run, here or in a body, with the graph that holds it."""
         for index, node in enumerate(self.nodes):
             yield self, node
             for at, item in enumerate(node.attribute):
                 if item.HasField("g") and item.name != self._dead_branch(node):
                     body = copy.copy(self)
-                    vars(body).pop("_shapes", None)
+                    vars(body).pop("shapes", None)
                     body._route = (*self._route, (index, at))
                     body.within = (*self.within, node.op_type)
                     body._enter(item.g)
                     yield from body.walk()
 
-    def _dead_branch(self, node: Any) -> str | None:
+    def _dead_branch(self, node: "NodeProto") -> str | None:
         if node.op_type == "If":
             with suppress(NotConstant):
                 return "else_branch" if self.value(node.input[0]).all() else "then_branch"
         return None
 
-    def producer(self, name: str) -> Any:
-        return self._producers.get(name)
-
-    def attributes(self, node: Any) -> dict[str, Any]:
+    def attributes(self, node: "NodeProto") -> dict[str, Any]:
         return {item.name: self.onnx.helper.get_attribute_value(item) for item in node.attribute}
-
-    def dimensions(self, name: str) -> list[int | str] | None:
-        """The inferred shape of a value, with a symbol (perhaps empty) for each unknown axis."""
-        return self._shapes.get(name)
 
     def origins(self, name: str) -> set[str]:
         """The values whose elements, merely moved about, make up `name`."""
@@ -92,17 +97,17 @@ class Graph:
             if (name := pending.pop()) in seen:
                 continue
             seen.add(name)
-            node = self._producers.get(name)
+            node = self.producers.get(name)
             if node is not None and node.op_type in _MOVES:
                 pending += node.input if node.op_type == "Concat" else node.input[:1]
             else:
                 origins.add(name)
         return origins
 
-    def route(self, name: str) -> Iterator[Any]:
+    def route(self, name: str) -> Iterator["NodeProto"]:
         """The nodes that moved or masked the elements of `name`, last first."""
-        for _ in self._producers:  # which bounds a cycle in a damaged file
-            node = self._producers.get(name)
+        for _ in self.producers:  # which bounds a cycle in a damaged file
+            node = self.producers.get(name)
             if node is None or node.op_type not in _MOVES | {"Where", "ReverseSequence"}:
                 return
             if node.op_type == "Concat" and len(node.input) > 1:
@@ -111,17 +116,11 @@ class Graph:
             name = node.input[node.op_type == "Where"]
 
     def is_constant(self, name: str) -> bool:
-        return all(
-            origin in self._initializers
-            or (origin in self._producers and self._producers[origin].op_type == "Constant")
-            for origin in self.origins(name)
-        )
-
-    def is_input(self, name: str) -> bool:
-        return name in self._inputs
+        nodes = map(self.producers.get, self.origins(name) - set(self._initializers))
+        return all(node is not None and node.op_type == "Constant" for node in nodes)
 
     def is_zero(self, name: str) -> bool:
-        node = self._producers.get(name)
+        node = self.producers.get(name)
         if node is not None and node.op_type == "ConstantOfShape":
             fill = self.attributes(node).get("value")
             return fill is None or not self._array(fill).any()
@@ -144,7 +143,7 @@ class Graph:
                 return values[name]
             if name in self._initializers:
                 return values.setdefault(name, self._array(self._initializers[name]))
-            node = self._producers.get(name)
+            node = self.producers.get(name)
             if node is None or node.domain not in ("", "ai.onnx"):
                 raise NotConstant(name)
             if node.op_type == "Shape":
@@ -155,12 +154,8 @@ class Graph:
                 raise NotConstant(name)
             operands = {operand: evaluate(operand) for operand in node.input if operand}
             values.update(zip(node.output, self._run(node, operands), strict=False))
-            is_sample = bool(given) and values[name].ndim > 2
-            if (
-                is_sample
-                and node.op_type in ("Slice", "Gather")
-                and values[name].shape == values[node.input[0]].shape
-            ):
+            is_cut = given and values[name].ndim > 2 and node.op_type in ("Slice", "Gather")
+            if is_cut and values[name].shape == values[node.input[0]].shape:
                 raise NotConstant(name)  # it keeps all of this sample, but may cut a longer one
             return values[name]
 
@@ -168,7 +163,7 @@ class Graph:
             try:
                 return list(evaluate(name).shape)
             except NotConstant:
-                dimensions = self.dimensions(name)
+                dimensions = self.shapes.get(name)
                 if dimensions is None or symbols is None:
                     raise
                 return [d if isinstance(d, int) else symbols.get(d, 2) for d in dimensions]
@@ -176,10 +171,11 @@ class Graph:
         return evaluate(name)
 
     def reserve(self, name: str, count: int) -> None:
-        self._allowance.spend(name, 8 * count)
+        self._budget.spend(name, 8 * count)
 
     @cached_property
-    def _shapes(self) -> dict[str, list[int | str]]:
+    def shapes(self) -> dict[str, list[int | str]]:
+        """The inferred shape of each value, with a symbol (perhaps empty) for an unknown axis."""
         graphs = [self.onnx.shape_inference.infer_shapes(self.model, data_prop=True).graph]
         for index, at in self._route:
             graphs.append(graphs[-1].node[index].attribute[at].g)
@@ -190,7 +186,7 @@ class Graph:
             if value.type.tensor_type.HasField("shape")
         }
 
-    def _array(self, tensor: Any) -> np.ndarray:
+    def _array(self, tensor: "TensorProto") -> np.ndarray:
         if tensor.data_location == tensor.EXTERNAL:
             if self._folder is None:
                 raise IncompatibleWeightsError(
@@ -199,10 +195,10 @@ class Graph:
             # Loading changes the tensor in place; ONNX refuses a location outside the folder.
             tensor = type(tensor).FromString(tensor.SerializeToString())
         array = self.onnx.numpy_helper.to_array(tensor, str(self._folder or ""))
-        self._allowance.extend(array.nbytes)  # these bytes were really there
+        self._budget.extend(array.nbytes)  # these bytes were really there
         return array
 
-    def _run(self, node: Any, operands: dict[str, np.ndarray]) -> list[np.ndarray]:
+    def _run(self, node: "NodeProto", operands: dict[str, np.ndarray]) -> list[np.ndarray]:
         attributes = self.attributes(node)
         if node.op_type == "Constant":
             ((kind, value),) = attributes.items()
@@ -220,11 +216,9 @@ class Graph:
             reshape = np.squeeze if node.op_type == "Squeeze" else np.expand_dims
             return [reshape(inputs[0], tuple(attributes["axes"]))]
         reference = import_optional("onnx.reference", "Reading an ONNX model", "onnx")
-        helper = self.onnx.helper
-        ends = [
-            [helper.make_empty_tensor_value_info(n) for n in ns] for ns in (operands, node.output)
-        ]
-        graph = helper.make_graph([node], "node", *ends)
+        port = self.onnx.helper.make_empty_tensor_value_info
+        ends = list(map(port, operands)), list(map(port, node.output))
+        graph = self.onnx.helper.make_graph([node], "node", *ends)
         return reference.ReferenceEvaluator(graph, opsets=self._opsets).run(None, operands)
 
 

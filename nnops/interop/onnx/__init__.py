@@ -1,0 +1,1 @@
+"""ONNX: reading a graph, and the RNN nodes in it."""

@@ -1,0 +1,19 @@
+"""An RNN's weights in cuDNN's layout, and what the reader of each format is written with.
+
+A reader's `find` lists a `Candidate` for each RNN in a source, and its `encode` is the way back.
+"""
+
+from nnops.interop.rnn.hints import HintError, Hints
+from nnops.interop.rnn.layouts import layout
+from nnops.interop.rnn.stack import Candidate, Cell, RNNStack, refuse, refuse_extra
+
+__all__ = [
+    "Candidate",
+    "Cell",
+    "HintError",
+    "Hints",
+    "RNNStack",
+    "layout",
+    "refuse",
+    "refuse_extra",
+]
