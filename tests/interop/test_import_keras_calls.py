@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from foreign import X, assert_close, assuming, imported, noise, randomized, refused
 
+from nnops import interop
+
 keras = pytest.importorskip("keras")
 h5py = pytest.importorskip("h5py")
 tf = pytest.importorskip("tensorflow")
@@ -156,3 +158,15 @@ def test_keras_1_is_named(tmp_path):
         file["lstm_1"].update(arrays)
     for source in (path, arrays):
         refused("Keras 1", source)
+
+
+def test_a_layer_with_the_names_of_keras_1_blocks_no_other(tmp_path):
+    model = model_of(lambda x: L.Dense(4, name="attention")(gru(name="rnn")(x)))
+    model.save(path := tmp_path / "model.h5")
+    arrays = {f"attention_{name}:0": noise(4, 4) for name in "WU"}
+    with h5py.File(path, "r+") as file:
+        file["model_weights/attention"].update(arrays)
+        file["model_weights/attention"].attrs["weight_names"] = list(arrays)
+    rnn = imported(path)
+    for each in (rnn, imported({"rnn": interop.export_rnn(rnn, "torch"), **arrays})):
+        assert_close(each(X), model.get_layer("rnn")(X))

@@ -209,9 +209,12 @@ def test_a_batch_major_stack():
         node("Squeeze", ["a", "axis"], ["s"]),
         rnn_node("GRU", "s", "b", linear_before_reset=1, layout=1),
     ]
-    model = model_of(nodes, {**weights("a", 3, 4), **weights("b", 3, 3), "axis": [2]})
-    (y,) = pytest.importorskip("onnx.reference").ReferenceEvaluator(model).run(None, {"x": X})
-    assert_close(imported(model)(X), y[:, :, 0])
+    constants = {**weights("a", 3, 4), **weights("b", 3, 3)}
+    rnn = imported(model_of(nodes, {**constants, "axis": [2]}))
+    # ONNX Runtime has no layout=1, so it runs the same layers time-major.
+    twin = [rnn_node("GRU", x, name, linear_before_reset=1) for x, name in ("xa", "sb")]
+    twin = model_of([twin[0], nodes[1], twin[1]], {**constants, "axis": [1]})
+    assert_close(rnn(X), expected(twin))
 
 
 def test_external_data_is_read_only_from_the_models_folder(tmp_path):

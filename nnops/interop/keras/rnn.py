@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from posixpath import basename, dirname
@@ -27,7 +27,7 @@ _PASSES_THROUGH = re.compile(r"(spatial_|gaussian_|alpha_)?dropout|gaussian_nois
 _NEVER_BETWEEN = re.compile(r"global_|flatten|embedding|masking|softmax|text_vectorization")
 # An optimizer keeps its slots below a variable's name, and dropout has a seed.
 _NO_WEIGHT = re.compile(r"(kernel|bias)/|seed_generator|random_generator")
-_KERAS_1_MATRIX = re.compile(r"(.+)_U((?:_[ifcozrh])?(?::0)?)")
+_KERAS_1_MATRIX = re.compile(r"(.+)_U(?:_[ifcozrh])(?::0)?")
 
 
 def find_in_file(file: KerasFile, hints: Hints) -> list[Candidate]:
@@ -47,7 +47,10 @@ def find_in_arrays(arrays: Arrays, hints: Hints) -> list[Candidate]:
     def may_intervene(lower: str, upper: str, width: int) -> bool:
         return has_other_layers or not _is_numbered_after(lower, upper)
 
-    return _find_by_scope(cells, arrays, hints, may_intervene) + _find_keras1(arrays)
+    # Keras 1 has a recurrent matrix `U` for each gate, named after its layer.
+    old = dict.fromkeys(key[1] for key in map(_KERAS_1_MATRIX.fullmatch, arrays) if key)
+    found = [Candidate(name, partial(refuse, KERAS_1)) for name in old]
+    return _find_by_scope(cells, arrays, hints, may_intervene) + found
 
 
 def find_in_layer(root: "Layer", hints: Hints, scope: str = "") -> list[Candidate]:
@@ -70,13 +73,6 @@ def find_in_layer(root: "Layer", hints: Hints, scope: str = "") -> list[Candidat
             for rnn in find_in_layer(child, hints, scope + "".join(f"{name}/" for name in names)):
                 found.append(replace(rnn, ordered=False, in_graph=False).assuming(unseen))
     return found
-
-
-def _find_keras1(names: Collection[str]) -> list[Candidate]:
-    """Keras 1 has a `W`, `U` and `b` for each gate, named after their layer."""
-    keys = filter(None, map(_KERAS_1_MATRIX.fullmatch, names))
-    layers = [key[1] for key in keys if f"{key[1]}_W{key[2]}" in names]
-    return [Candidate(name, partial(refuse, KERAS_1)) for name in dict.fromkeys(layers)]
 
 
 def _find_in_keras3(file: KerasFile, hints: Hints) -> list[Candidate]:
@@ -135,8 +131,11 @@ def _find_in_keras2(file: KerasFile, root: str, hints: Hints) -> list[Candidate]
         own = file.names(group, "weight_names")
         layers[name] = [replace(file.arrays[f"{group}/{weight}"], name=weight) for weight in own]
     names = [array.name for weights in layers.values() for array in weights]
-    if found := _find_keras1(names):
-        return found
+    version, found = file.text(root, "keras_version") or file.text("", "keras_version") or "", []
+    # Keras 1 gives no version in a file of weights, but calls its recurrent matrices `U`.
+    has_old_names = any(re.search(r"_U(_[ifcozrh])?(:0)?$", name) for name in names)
+    if version.startswith("1.") or (has_old_names and not version):
+        raise IncompatibleWeightsError(KERAS_1)
     cells = {name: _named_cells(weights) for name, weights in layers.items()}
 
     if file.config is not None:
@@ -172,9 +171,6 @@ def _find_in_keras2(file: KerasFile, root: str, hints: Hints) -> list[Candidate]
         positions = [listing.index(array) for array in ends]
         return not in_order or max(positions) - min(positions) >= len(positions)
 
-    version = file.text(root, "keras_version") or ""
-    if version.startswith("1.") and not found:
-        raise IncompatibleWeightsError(KERAS_1)
     return found + _find_by_scope(bare, names, hints, may_intervene, in_order, version)
 
 
