@@ -32,7 +32,19 @@ class ArgumentError(NNOpsError, ValueError):
 
 
 class ShapeError(NNOpsError, ValueError):
-    """A tensor or array has the wrong rank or size."""
+    """A tensor or array has the wrong rank or size.
+
+    An engine knows no ops, so it gives the `primitive` that met a bad index or length, and the
+    `size` of the axis. `blame` then puts the op's name in the message.
+    """
+
+    def __init__(self, *args: object, primitive: str | None = None, size: int | None = None):
+        super().__init__(*([f"{primitive}: {args[0]}"] if primitive else args))
+        self.reason, self.primitive, self.size = args[0] if args else "", primitive, size
+
+    def blame(self, place: str) -> None:
+        if self.primitive:
+            self.args, self.primitive = (f"{place}: {self.reason}",), None
 
 
 class OutOfRangeError(ShapeError, IndexError):

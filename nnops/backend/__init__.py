@@ -1,7 +1,14 @@
 """The backend, imported as `K`: symbolic tensors, and the functions that run them."""
 
 from nnops import roles as role
-from nnops.backend import initializers, losses, metrics, optimizers, regularizers
+from nnops.backend import (
+    initializers,
+    losses,
+    metrics,
+    optimizers,
+    regularizers,
+    tensorflow_dispatch,
+)
 from nnops.backend.elementwise import (
     abs,
     add,
@@ -307,3 +314,5 @@ __all__ = [
     "sort_cudnn_params",
     "cudnn_params_size",
 ]
+
+tensorflow_dispatch.install()

@@ -1,66 +1,46 @@
 """After a failed step, finding what caused it, so that every engine gives one error."""
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
 
 from nnops.errors import ShapeError
-from nnops.graph import Spec, Tensor, Variable, apply, make_placeholder
-from nnops.graph.lowering import live_inputs, live_nodes
-
-# How the engines report bad indices and lengths: by primitive, since they know no ops.
-_BAD_VALUE = re.compile(r"(?P<primitive>take|rnn): (?P<reason>.*?(?:of size (?P<size>\d+))?)")
+from nnops.graph import Spec, Tensor, Variable, make_placeholder, rewrite
+from nnops.graph.passes.lowering import handed_on
+from nnops.graph.program import reapplied
 
 
-def explain_shapes(
-    inputs: Sequence[Tensor], arrays: Sequence[np.ndarray], roots: Sequence[Tensor], training: bool
+def explain(
+    error: Exception, order: list[Tensor], fed: dict[Tensor, np.ndarray], training: bool
 ) -> None:
-    """Redo the shape rules with the real sizes, and raise the error of the first that fails."""
-    sized = {
-        tensor: make_placeholder(Spec(array.shape, array.dtype))
-        for tensor, array in zip(inputs, arrays, strict=True)
-    }
-    order = live_nodes(roots, inputs, training)
-    for position, node in enumerate(order):
-        if node in sized:
-            continue
-        arguments = [sized[tensor] for tensor in live_inputs(node, training)]
+    """Redo the shape rules with the real sizes, and raise the error of the first that fails.
+
+    If none does and `error` is about indices or lengths, it names the ops that can have met them.
+    """
+
+    def sized(node: Tensor, inputs: list[Tensor]) -> Tensor:
         if isinstance(node, Variable) and None in node.shape:
-            sized[node] = make_placeholder(Spec(node.read().shape, node.dtype))
-        elif not arguments or node.primitive == "opaque":
-            sized[node] = node
-        elif node.primitive in ("by_mode", "update", "identity"):
-            sized[node] = arguments[0]
-        else:
-            try:
-                sized[node] = apply(node.primitive, *arguments, **node.attrs)
-            except ShapeError as error:
-                place = _place(order[position:])
-                raise type(error)(f"{place}: {error}" if place else str(error)) from None
+            return make_placeholder(Spec(node.read().shape, node.dtype))
+        if (source := handed_on(node, training)) is not None:
+            return inputs[source]
+        try:
+            return node if node.primitive == "opaque" else reapplied(node, inputs)
+        except ShapeError as found:
+            place = _place(order[order.index(node) :])
+            raise type(found)(f"{place}: {found}" if place else str(found)) from None
 
-
-def explain_values(
-    error: Exception, inputs: Sequence[Tensor], roots: Sequence[Tensor], training: bool
-) -> None:
-    """If `error` is about bad indices or lengths, make it name the ops that can have met them."""
-    if not (found := _BAD_VALUE.fullmatch(str(error))):
-        return
-    order, size = live_nodes(roots, inputs, training), found["size"]
-    places = [
-        _place(order[position:])
-        for position, node in enumerate(order)
-        if node.primitive == found["primitive"]
-        and (size is None or node.inputs[0].shape[node.attrs["axis"]] in (None, int(size)))
-    ]
-    if places and all(places):
-        blame(error, " or ".join(dict.fromkeys(places)))
-
-
-def blame(error: Exception, place: str) -> None:
-    """Put `place` in `error`'s message, if that still names only a primitive."""
-    if found := _BAD_VALUE.fullmatch(str(error)):
-        error.args = (f"{place}: {found['reason']}",)
+    rewrite(order, sized, {x: make_placeholder(Spec(a.shape, a.dtype)) for x, a in fed.items()})
+    if isinstance(error, ShapeError) and error.primitive:
+        places = [
+            _place(order[position:])
+            for position, node in enumerate(order)
+            if node.primitive == error.primitive
+            and (
+                error.size is None or node.inputs[0].shape[node.attrs["axis"]] in (None, error.size)
+            )
+        ]
+        if places and all(places):
+            error.blame(" or ".join(dict.fromkeys(places)))
 
 
 def _place(nodes: Sequence[Tensor]) -> str:
@@ -72,3 +52,7 @@ def _place(nodes: Sequence[Tensor]) -> str:
                 return node.origin.place
             affected.add(node)
     return ""
+
+
+def blame(error: ShapeError, place: str) -> None:
+    error.blame(place)

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnops import engines, settings
-from nnops.backend.diagnosis import explain_shapes, explain_values
-from nnops.backend.state import assigning, checked_update
+from nnops import engines, settings, validate
+from nnops.backend.diagnosis import explain
+from nnops.backend.updates import Updates, as_updates, assigning
 from nnops.errors import ArgumentError, DTypeError, ShapeError
-from nnops.graph import Program, Tensor, Variable, apply, as_tensor, items, lower
-from nnops.graph.lowering import Update, live_nodes
+from nnops.graph import Program, Tensor, Update, apply, as_tensor, items, lower
 from nnops.graph.mode import is_training
+from nnops.graph.passes.lowering import live_nodes
 from nnops.graph.spec import as_array, compatible
 from nnops.graph.traversal import leaves, map_leaves, map_tensors, tensors_in, topological_order
 
@@ -27,32 +27,6 @@ class _Compiled(NamedTuple):
     engine: str
     executable: engines.Executable
     assigns: bool
-
-
-class Updates(list[Update]):
-    """An optimizer's step. Among a function's outputs it is assigned, and leaves a `None`."""
-
-
-def as_updates(updates: Any) -> list[Update]:
-    """Checked `(variable, new value)` pairs from a dict, a pair, or nested lists of those."""
-    pairs: list[tuple[Any, Any]] = []
-    pending = [updates]
-    while pending:
-        item = pending.pop()
-        if isinstance(item, Mapping):
-            pending.extend(reversed(list(item.items())))
-        elif isinstance(item, list | tuple) and len(item) == 2 and isinstance(item[0], Tensor):
-            pairs.append((item[0], item[1]))
-        elif isinstance(item, Iterable) and not isinstance(item, Tensor | np.ndarray | str):
-            pending.extend(reversed(list(item)))
-        elif item is not None:
-            raise DTypeError(f"updates are (variable, new value) pairs, got {item!r}")
-    checked: dict[Variable, Tensor] = {}
-    for target, value in pairs:
-        variable, new = checked_update(target, value)
-        if checked.setdefault(variable, new) is not new:
-            raise ArgumentError(f"{variable!r} is updated twice in one step")
-    return list(checked.items())
 
 
 def _prepared(outputs: Any, updates: Any) -> tuple[Any, list[Update]]:
@@ -84,7 +58,8 @@ class Function:
         training: bool | None = None,
         engine: str | None = None,
     ) -> None:
-        engines.check_name(engine)
+        if engine is not None:
+            validate.one_of(engine, settings.ENGINES, "engine", match_case=True)
         self.inputs: list[Tensor] = [] if inputs is None else leaves(inputs)
         for tensor in self.inputs:
             if not isinstance(tensor, Tensor):
@@ -98,21 +73,14 @@ class Function:
         self.training = training if training is None else bool(training)
         self._engine = engine
         self._compiled: dict[tuple[Any, ...], _Compiled] = {}
-        self._check_fed()
+        self._live_nodes()  # refuses a placeholder that is not fed
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_compiled": {}}
 
-    def _roots(self) -> list[Tensor]:
-        return [*self.outputs, *(new for _, new in self.updates)]
-
-    def _check_fed(self) -> None:
-        fed = set(self.inputs)
-        for node in live_nodes(self._roots(), self.inputs, self._mode()):
-            if node.primitive == "placeholder" and node not in fed:
-                raise ArgumentError(
-                    f"{node!r} is needed but not fed; add it to the inputs or to feed_dict"
-                )
+    def _live_nodes(self) -> list[Tensor]:
+        roots = [*self.outputs, *(new for _, new in self.updates)]
+        return live_nodes(roots, self.inputs, self._mode())
 
     def program(self) -> Program:
         """The pure program that a call would now run."""
@@ -172,8 +140,8 @@ class Function:
             with assigning if compiled.assigns else nullcontext():
                 results = compiled.executable(arrays)
         except Exception as error:
-            explain_shapes(self.inputs, arrays, self._roots(), self._mode())
-            explain_values(error, self.inputs, self._roots(), self._mode())
+            fed = dict(zip(self.inputs, arrays, strict=True))
+            explain(error, self._live_nodes(), fed, self._mode())
             raise
         if isinstance(self._structure, Tensor):
             return results[0]
@@ -266,7 +234,7 @@ def peek(
 ) -> tuple[str, list[np.ndarray]]:
     """The default CPU engine's name and its outputs, computed without changing any state."""
     program = lower(inputs, outputs, training=training)
-    pure = Program.of(program.inputs, program.outputs, ())
+    pure = Program.of(program.inputs, program.outputs)
     name, executable = engines.compile_program(pure, "auto", "cpu")
     return name, executable(arrays)
 

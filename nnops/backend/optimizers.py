@@ -9,15 +9,14 @@ import numpy as np
 
 from nnops.backend import elementwise as E
 from nnops.backend import reductions as R
-from nnops.backend.functions import Updates, gradients
+from nnops.backend.functions import gradients
 from nnops.backend.queries import ComputationGraph
 from nnops.backend.shapes import stack
-from nnops.backend.state import checked_variable
+from nnops.backend.updates import Updates, checked_variable
 from nnops.errors import ArgumentError
-from nnops.graph import Spec, Tensor, Variable, as_tensor
+from nnops.graph import Spec, Tensor, Update, Variable, as_tensor
 from nnops.graph.arguments import capture
 from nnops.graph.compose import cast
-from nnops.graph.lowering import Update
 from nnops.graph.spec import as_array
 from nnops.roles import LearningRate, OptimizerState, Role, add_roles
 

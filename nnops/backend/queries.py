@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nnops.graph import Shape, Tensor, Variable, topological_order
+from nnops.graph import Shape, Tensor, Variable, is_placeholder, topological_order
 from nnops.graph.traversal import tensors_in
 from nnops.roles import Parameter, has_roles
 
@@ -22,10 +22,6 @@ def is_variable(x: Any) -> bool:
 def is_trainable_variable(x: Any) -> bool:
     """Whether `x` is a float variable that is neither frozen nor state."""
     return isinstance(x, Variable) and x.is_learned
-
-
-def is_placeholder(x: Any) -> bool:
-    return isinstance(x, Tensor) and x.primitive == "placeholder"
 
 
 def is_operation(x: Any) -> bool:
@@ -53,7 +49,7 @@ class ComputationGraph:
         is_collection = isinstance(outputs, Iterable) and not isinstance(outputs, Tensor | dict)
         self.outputs = tensors_in(list(outputs) if is_collection else outputs)
         nodes = topological_order(self.outputs)
-        self.placeholders = [node for node in nodes if node.primitive == "placeholder"]
+        self.placeholders = list(filter(is_placeholder, nodes))
         self.variables = [node for node in nodes if isinstance(node, Variable)]
 
     @property

@@ -1,8 +1,6 @@
 """Random tensors. A draw is a function of a seed and a counter that are held in a variable."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,17 +8,14 @@ import numpy as np
 from nnops import settings
 from nnops.backend import shapes
 from nnops.backend.elementwise import where
-from nnops.backend.state import checked_update, variable
+from nnops.backend.state import variable
+from nnops.backend.updates import checked_update
 from nnops.errors import ArgumentError, ShapeError
-from nnops.graph import Tensor, Variable, apply, as_tensor
+from nnops.graph import Tensor, apply, as_tensor
 from nnops.graph.compose import as_float, promote
-from nnops.graph.mode import pin
+from nnops.graph.mode import changed, context, pin
 from nnops.graph.spec import as_dtype, is_integer
 from nnops.roles import RandomState
-
-_provider: ContextVar[Callable[[int | None], Variable] | None] = ContextVar(
-    "provider", default=None
-)
 
 
 def stream_start(seed: int | None = None) -> np.ndarray:
@@ -28,19 +23,15 @@ def stream_start(seed: int | None = None) -> np.ndarray:
     return np.array([settings.randint() if seed is None else seed, 0], np.int64)
 
 
-@contextmanager
-def default_stream(provide: Callable[[int | None], Variable]) -> Iterator[None]:
-    """Let the op being applied own the stream behind its draws. A seed starts that stream."""
-    token = _provider.set(provide)
-    try:
-        yield
-    finally:
-        _provider.reset(token)
+def default_stream(provide: Any) -> Any:
+    from types import SimpleNamespace
+
+    return changed(caller=SimpleNamespace(stream=provide))
 
 
 def _draw(distribution: str, shape: Any, dtype: Any, seed: int | None) -> Tensor:
-    if (provide := _provider.get()) is not None:
-        stream = provide(seed)
+    if (caller := context().caller) is not None:
+        stream = caller.stream(seed)
     else:
         stream = variable(stream_start(seed), name="random_state", roles=RandomState)
     dims, static = shapes.split_sizes(shape)

@@ -105,9 +105,9 @@ def all(a: Any, axis: Axis = None, keepdims: bool = False) -> Tensor:
     return ~any(E.logical_not(a), axis, keepdims)
 
 
-def _along(primitive: str, a: Tensor, axis: int | None) -> Tensor:
+def _along(primitive: str, a: Tensor, axis: int | None, **attrs: Any) -> Tensor:
     a = flatten(a) if axis is None else a
-    return apply(primitive, a, axis=as_axis(axis or 0, a.ndim))
+    return apply(primitive, a, axis=as_axis(axis or 0, a.ndim), **attrs)
 
 
 def argmax(a: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
@@ -123,8 +123,9 @@ def argmin(a: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
     return argmax(-a if a.dtype.kind == "f" else -1 - a, axis, keepdims)  # -a can overflow
 
 
-def cumsum(a: Any, axis: int | None = None) -> Tensor:
-    return _along("cumsum", _summable(a), axis)
+def cumsum(a: Any, axis: int | None = None, *, reverse: bool = False) -> Tensor:
+    """The running total along `axis`. With `reverse` it starts at the end."""
+    return _along("cumsum", _summable(a), axis, reverse=bool(reverse))
 
 
 def logsumexp(a: Any, axis: Axis = None, keepdims: bool = False) -> Tensor:

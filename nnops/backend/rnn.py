@@ -14,7 +14,7 @@ from nnops.backend.rnn_params import check_mode, params_to_cudnn, positive
 from nnops.backend.shapes import arange, broadcast_to, concatenate, flatten, reshape, shape
 from nnops.backend.state import variable_scope
 from nnops.errors import ArgumentError, DTypeError, ShapeError
-from nnops.graph import Tensor, apply, as_tensor, items
+from nnops.graph import Tensor, apply, as_tensor, constant_value, items
 from nnops.graph.compose import as_float, cast
 from nnops.graph.geometry import GATES
 from nnops.graph.spec import INT64, compatible
@@ -144,8 +144,8 @@ def checked_lengths(lengths: Any, x: Tensor) -> Tensor:
         raise DTypeError(f"lengths must be integers, got {lengths.dtype}")
     if not compatible(lengths.shape, x.shape[:1]):
         raise ShapeError(f"expects lengths of shape {x.shape[:1]}, got {lengths.shape}")
-    if lengths.primitive == "constant":
-        values, time = lengths.attrs["value"], x.shape[1]
+    if (values := constant_value(lengths)) is not None:
+        time = x.shape[1]
         if np.any(values < 0) or (time is not None and np.any(values > time)):
             raise ShapeError(
                 f"expects lengths from 0 to {time}, got {values.min()} to {values.max()}"

@@ -19,8 +19,9 @@ from nnops.errors import ArgumentError, ShapeError
 from nnops.graph import Tensor, as_tensor
 from nnops.graph.compose import holds_tensor
 from nnops.graph.geometry import GATES, rnn_input_widths, rnn_params_size
-from nnops.graph.spec import floatx, is_integer
+from nnops.graph.spec import floatx
 from nnops.roles import Bias, Weight
+from nnops.validate import one_of, positive
 
 _NAME = re.compile(r"(?:^|/)layer(\d+)_(fw|bw)_(b?)([WR])_([a-z])$")
 
@@ -36,16 +37,8 @@ def slot_kind(name: str) -> str | None:
     return None if found is None else found[3] or found[4]
 
 
-def check_mode(rnn_mode: Any) -> str:
-    if not isinstance(rnn_mode, str) or rnn_mode.lower() not in GATES:
-        raise ArgumentError(f"rnn_mode must be one of {tuple(GATES)}, got {rnn_mode!r}")
-    return rnn_mode.lower()
-
-
-def positive(value: Any, what: str) -> int:
-    if not is_integer(value) or value < 1:
-        raise ArgumentError(f"{what} must be a positive integer, got {value!r}")
-    return int(value)
+def check_mode(rnn_mode: object) -> str:
+    return one_of(rnn_mode, GATES, "rnn_mode")
 
 
 def gate_names(num_gates: int | str) -> tuple[str, ...]:

@@ -1,7 +1,6 @@
 """Making variables and placeholders, and reading and writing values."""
 
 import gc
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -9,15 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from nnops.backend import tensorflow_dispatch
-from nnops.errors import ArgumentError, DTypeError, ShapeError, import_optional
-from nnops.graph import Spec, Tensor, Variable, as_tensor, make_constant, make_placeholder
-from nnops.graph.spec import as_array, as_dtype, as_shape, compatible
+from nnops.backend.functions import Function
+from nnops.backend.updates import assigning, checked_variable
+from nnops.errors import ArgumentError, import_optional
+from nnops.graph import (
+    Spec,
+    Tensor,
+    Variable,
+    as_tensor,
+    constant_value,
+    make_constant,
+    make_placeholder,
+)
+from nnops.graph.spec import as_array, as_dtype, as_shape
 from nnops.graph.variable import alive_variables
 from nnops.roles import Roles, add_roles
 
-# Whatever assigns takes turns, since two functions may share the variables that they update.
-assigning = threading.RLock()
 _scope: ContextVar[str] = ContextVar("scope", default="")
 
 
@@ -41,16 +47,12 @@ def computed(value: Any) -> Any:
     """Data as it is, and the present value of anything symbolic."""
     if isinstance(value, Variable):
         return value.read()
-    if not isinstance(value, Tensor):
-        return value
-    from nnops.backend.functions import Function  # which is built on this module
-
-    return Function([], value)()
+    return Function([], value)() if isinstance(value, Tensor) else value
 
 
 def variable(value: Any, dtype: Any = None, name: str | None = None, roles: Roles = ()) -> Variable:
     """A variable holding a copy of `value`. Floats become `floatX` unless `dtype` is given."""
-    tensorflow_dispatch.register_if_imported()
+    Tensor.on_tensorflow_use()
     array = np.array(
         as_array(computed(value), None if dtype is None else as_dtype(dtype)), order="C"
     )
@@ -60,31 +62,15 @@ def variable(value: Any, dtype: Any = None, name: str | None = None, roles: Role
 
 def placeholder(shape: Any, dtype: Any = None, name: str | None = None) -> Tensor:
     """An input to be fed, of `floatX` by default. `None` in `shape` is an axis of any size."""
-    tensorflow_dispatch.register_if_imported()
+    Tensor.on_tensorflow_use()
     return make_placeholder(Spec(as_shape(shape), as_dtype(dtype)), name)
 
 
 def constant(value: Any, dtype: Any = None, name: str | None = None) -> Tensor:
     """A tensor fixed to a copy of `value`. Floats become `floatX` unless `dtype` is given."""
     tensor = as_tensor(value, dtype)
-    return make_constant(tensor.attrs["value"], name) if tensor.primitive == "constant" else tensor
-
-
-def checked_variable(value: Any, action: str) -> Variable:
-    if not isinstance(value, Variable):
-        raise DTypeError(f"{action} needs a variable, got {value!r}")
-    return value
-
-
-def checked_update(target: Any, value: Any) -> tuple[Variable, Tensor]:
-    """A variable, and its new value in its dtype."""
-    variable = checked_variable(target, "an update")
-    if isinstance(value, Tensor) and not np.can_cast(value.dtype, variable.dtype, "same_kind"):
-        raise DTypeError(f"the update of {variable!r} is {value.dtype}; convert it with K.cast")
-    new = as_tensor(value, variable.dtype)
-    if not compatible(variable.shape, new.shape):
-        raise ShapeError(f"the update of {variable!r} has shape {new.shape}")
-    return variable, new
+    array = constant_value(tensor)
+    return tensor if array is None else make_constant(array, name)
 
 
 def get_value(x: Any) -> Any:

@@ -50,6 +50,13 @@ class _Call:
         self.op, self.template = op, template
         self.label = f"tf.{next(iter(getattr(op, '_tf_api_names', ())), op.__name__)}"
 
+    @property
+    def leaves_first_axis_unpadded(self) -> bool:
+        """For `tf.pad`, whether its widths are data that say so."""
+        args, kwargs = self.template
+        widths = args[1] if len(args) > 1 else kwargs["paddings"]
+        return widths is not _Slot and all(n is not _Slot and n == 0 for n in widths[0])
+
     def _structured(self, *values: Any) -> Any:
         remaining = iter(values)
         args, kwargs = map_leaves(
@@ -99,4 +106,5 @@ def _opaque(op: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> 
     return tf.nest.pack_sequence_as(call.traced([tensor.spec for tensor in inputs]), items(node))
 
 
-Tensor.on_tensorflow_use = staticmethod(register_if_imported)
+def install() -> None:
+    Tensor.on_tensorflow_use = staticmethod(register_if_imported)

@@ -14,9 +14,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from nnops import backend as K
-from nnops.backend.shapes import lookup
-from nnops.graph import Tensor, as_tensor
+from nnops.backend import elementwise as E
+from nnops.backend import losses, random, shapes
+from nnops.backend import reductions as R
+from nnops.backend.losses import compute_weighted_loss
+from nnops.graph import Tensor, as_tensor, compose
 from nnops.graph.spec import is_integer
 from nnops.graph.traversal import map_leaves, tensors_in
 
@@ -36,27 +38,29 @@ def _reduction(function: Row) -> Row:
 def _norm(tensor: Any, ord: Any = "euclidean", axis: Any = None, keepdims: Any = None) -> Any:
     if (axis is not None and not is_integer(axis)) or ord == "fro":
         return None
-    return K.norm(tensor, 2 if ord == "euclidean" else ord, axis, bool(keepdims))
+    return R.norm(tensor, 2 if ord == "euclidean" else ord, axis, bool(keepdims))
 
 
 def _one_hot(indices: Any, depth: Any, *, axis: Any = None, dtype: Any = None) -> Any:
-    return K.one_hot(indices, depth, dtype or "float32") if axis in (None, -1) else None
+    return shapes.one_hot(indices, depth, dtype or "float32") if axis in (None, -1) else None
 
 
 def _matmul(a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False) -> Any:
     if as_tensor(a).dtype.kind != "f":
         return None
-    left = K.swapaxes(a, -1, -2) if transpose_a else a
-    return K.matmul(left, K.swapaxes(b, -1, -2) if transpose_b else b)
+    left = shapes.swapaxes(a, -1, -2) if transpose_a else a
+    return compose.matmul(left, shapes.swapaxes(b, -1, -2) if transpose_b else b)
 
 
 def _shape(input: Any, out_type: Any = None) -> Any:
-    sizes = K.shape(input)
-    return K.stack([K.cast(size, out_type or "int32") for size in sizes]) if sizes else None
+    sizes = shapes.shape(input)
+    return (
+        shapes.stack([compose.cast(size, out_type or "int32") for size in sizes]) if sizes else None
+    )
 
 
 def _split(value: Any, num_or_size_splits: Any, axis: int = 0) -> Any:
-    return K.split(value, num_or_size_splits, axis) if is_integer(num_or_size_splits) else None
+    return shapes.split(value, num_or_size_splits, axis) if is_integer(num_or_size_splits) else None
 
 
 def _one_operand(function: Row) -> Row:
@@ -72,7 +76,7 @@ def _two_operands(function: Row) -> Row:
 
 
 def _transpose(a: Any, perm: Any = None, conjugate: bool = False) -> Tensor:
-    return K.transpose(a, perm)
+    return compose.transpose(a, perm)
 
 
 def _weighted_loss(
@@ -83,39 +87,43 @@ def _weighted_loss(
     reduction: str = _BY_NONZERO_WEIGHTS,
 ) -> Tensor | None:
     is_default = reduction == _BY_NONZERO_WEIGHTS
-    return K.losses.compute_weighted_loss(losses, weights) if is_default else None
+    return compute_weighted_loss(losses, weights) if is_default else None
 
 
 def _gather(params: Any, indices: Any, *, axis: Any = None, batch_dims: int = 0) -> Tensor | None:
-    return None if batch_dims else lookup(params, indices, axis or 0)
+    return None if batch_dims else shapes.lookup(params, indices, axis or 0)
 
 
 def _uniform(
     shape: Any, minval: Any = 0, maxval: Any = 1, dtype: Any = "float32", seed: Any = None
 ) -> Tensor | None:
     is_float = tf.as_dtype(dtype).is_floating
-    return K.random_uniform(shape, minval, maxval, dtype, seed) if is_float else None
+    return random.random_uniform(shape, minval, maxval, dtype, seed) if is_float else None
 
 
 def _dropout(x: Any, rate: Any, *, seed: Any = None) -> Tensor | None:
-    return None if isinstance(rate, Tensor) else K.dropout(x, rate, training=True, seed=seed)
+    return None if isinstance(rate, Tensor) else random.dropout(x, rate, training=True, seed=seed)
 
 
 def _gelu(features: Any, approximate: bool = False) -> Tensor:
     if not approximate:
-        return K.gelu(features)
+        return E.gelu(features)
     x = as_tensor(features)
-    return 0.5 * x * (1 + K.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return 0.5 * x * (1 + E.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
 
 
 def _pad(tensor: Any, paddings: Any, mode: str = "CONSTANT", constant_values: Any = 0) -> Any:
     is_plain = mode.upper() == "CONSTANT" and not tensors_in([paddings, constant_values])
     fits = is_plain and np.shape(paddings) == (as_tensor(tensor).ndim, 2)
-    return K.pad(tensor, paddings, constant_values=constant_values) if fits else None
+    return shapes.pad(tensor, paddings, constant_values=constant_values) if fits else None
 
 
 def _sequence_mask(lengths: Any, maxlen: Any = None, dtype: Any = "bool") -> Tensor | None:
-    return None if maxlen is None else K.cast(K.arange(maxlen) < K.expand_dims(lengths, -1), dtype)
+    return (
+        None
+        if maxlen is None
+        else compose.cast(shapes.arange(maxlen) < shapes.expand_dims(lengths, -1), dtype)
+    )
 
 
 def _with_axis(function: Row) -> Row:
@@ -123,97 +131,97 @@ def _with_axis(function: Row) -> Row:
 
 
 _ONE_OPERAND = {
-    **{f"math.{name}": getattr(K, name) for name in ("exp", "expm1", "log", "log1p", "sqrt")},
-    **{f"math.{name}": getattr(K, name) for name in ("rsqrt", "square", "sin", "cos", "erf")},
-    **{f"math.{name}": getattr(K, name) for name in ("tanh", "sigmoid", "abs", "sign", "floor")},
-    **{f"math.{name}": getattr(K, name) for name in ("ceil", "round", "negative", "logical_not")},
-    **{f"nn.{name}": getattr(K, name) for name in ("relu", "relu6", "elu", "selu", "silu")},
-    **{f"nn.{name}": getattr(K, name) for name in ("softplus", "softsign")},
-    "math.log_sigmoid": lambda x: -K.softplus(-x),
-    "math.is_nan": K.isnan,
-    "math.is_finite": K.isfinite,
-    "stop_gradient": K.stop_gradient,
-    "identity": K.identity,
+    **{f"math.{name}": getattr(E, name) for name in ("exp", "expm1", "log", "log1p", "sqrt")},
+    **{f"math.{name}": getattr(E, name) for name in ("rsqrt", "square", "sin", "cos", "erf")},
+    **{f"math.{name}": getattr(E, name) for name in ("tanh", "sigmoid", "abs", "sign", "floor")},
+    **{f"math.{name}": getattr(E, name) for name in ("ceil", "round", "negative", "logical_not")},
+    **{f"nn.{name}": getattr(E, name) for name in ("relu", "relu6", "elu", "selu", "silu")},
+    **{f"nn.{name}": getattr(E, name) for name in ("softplus", "softsign")},
+    "math.log_sigmoid": lambda x: -E.softplus(-x),
+    "math.is_nan": E.isnan,
+    "math.is_finite": E.isfinite,
+    "stop_gradient": E.stop_gradient,
+    "identity": E.identity,
     "convert_to_tensor": as_tensor,
-    "nn.l2_loss": lambda t: K.sum(K.square(t)) / 2,
+    "nn.l2_loss": lambda t: R.sum(E.square(t)) / 2,
 }
 _TWO_OPERANDS = {
-    **{name: getattr(K, name) for name in ("add", "subtract", "multiply", "maximum", "minimum")},
-    **{name: getattr(K, name) for name in ("equal", "not_equal", "less", "less_equal")},
+    **{name: getattr(E, name) for name in ("add", "subtract", "multiply", "maximum", "minimum")},
+    **{name: getattr(E, name) for name in ("equal", "not_equal", "less", "less_equal")},
     **{
-        name: getattr(K, name) for name in ("greater", "greater_equal", "logical_and", "logical_or")
+        name: getattr(E, name) for name in ("greater", "greater_equal", "logical_and", "logical_or")
     },
-    "math.squared_difference": lambda x, y: K.square(K.subtract(x, y)),
-    "nn.bias_add": K.add,
+    "math.squared_difference": lambda x, y: E.square(E.subtract(x, y)),
+    "nn.bias_add": E.add,
 }
-_REDUCTIONS = {name: getattr(K, name) for name in ("sum", "mean", "max", "min", "logsumexp")}
+_REDUCTIONS = {name: getattr(R, name) for name in ("sum", "mean", "max", "min", "logsumexp")}
 
 _ROWS: dict[str, Row] = {
     **{name: _one_operand(f) for name, f in _ONE_OPERAND.items()},
     **{name: _two_operands(f) for name, f in _TWO_OPERANDS.items()},
     **{f"reduce_{name}": _reduction(function) for name, function in _REDUCTIONS.items()},
-    "math.reduce_variance": _reduction(K.var),
-    "math.reduce_std": _reduction(K.std),
-    "divide": lambda x, y: K.divide(x, y) if as_tensor(x).dtype.kind == "f" else None,
-    "pow": lambda x, y: K.power(x, y) if as_tensor(x).dtype.kind == "f" else None,
+    "math.reduce_variance": _reduction(R.var),
+    "math.reduce_std": _reduction(R.std),
+    "divide": lambda x, y: E.divide(x, y) if as_tensor(x).dtype.kind == "f" else None,
+    "pow": lambda x, y: compose.power(x, y) if as_tensor(x).dtype.kind == "f" else None,
     "nn.gelu": _gelu,
-    "nn.softmax": _with_axis(K.softmax),
-    "nn.log_softmax": _with_axis(K.log_softmax),
-    "nn.leaky_relu": lambda features, alpha=0.2: K.leaky_relu(features, alpha),
-    "math.l2_normalize": lambda x, axis=None, epsilon=1e-12: K.l2_normalize(x, axis, epsilon),
+    "nn.softmax": _with_axis(R.softmax),
+    "nn.log_softmax": _with_axis(R.log_softmax),
+    "nn.leaky_relu": lambda features, alpha=0.2: E.leaky_relu(features, alpha),
+    "math.l2_normalize": lambda x, axis=None, epsilon=1e-12: R.l2_normalize(x, axis, epsilon),
     "norm": _norm,
     # Several functions fail, and so reach the dispatcher, inside their older namesakes.
     "compat.v1.norm": _norm,
     "compat.v1.transpose": _transpose,
     "compat.v1.shape": lambda input, name=None, out_type=None: _shape(input, out_type),
-    "compat.v1.squeeze": lambda input, axis=None, name=None: K.squeeze(input, axis),
-    **{f"compat.v1.losses.{name}": getattr(K.losses, name) for name in K.losses.__all__},
+    "compat.v1.squeeze": lambda input, axis=None, name=None: shapes.squeeze(input, axis),
+    **{f"compat.v1.losses.{name}": getattr(losses, name) for name in losses.__all__},
     "compat.v1.losses.compute_weighted_loss": _weighted_loss,
     "one_hot": _one_hot,
     "matmul": _matmul,
     "shape": _shape,
     "split": _split,
-    "cast": lambda x, dtype: K.cast(x, dtype),
-    "argmax": lambda input, axis=None, output_type="int64": K.cast(
-        K.argmax(input, axis or 0), output_type
+    "cast": lambda x, dtype: compose.cast(x, dtype),
+    "argmax": lambda input, axis=None, output_type="int64": compose.cast(
+        R.argmax(input, axis or 0), output_type
     ),
-    "where": lambda condition, x, y: K.where(condition, x, y),
-    "clip_by_value": lambda t, clip_value_min, clip_value_max: K.clip(
+    "where": lambda condition, x, y: E.where(condition, x, y),
+    "clip_by_value": lambda t, clip_value_min, clip_value_max: E.clip(
         t, clip_value_min, clip_value_max
     ),
-    "reshape": lambda tensor, shape: K.reshape(tensor, shape),
+    "reshape": lambda tensor, shape: shapes.reshape(tensor, shape),
     "transpose": _transpose,
-    "expand_dims": lambda input, axis: K.expand_dims(input, axis),
-    "squeeze": lambda input, axis=None: K.squeeze(input, axis),
-    "concat": lambda values, axis: K.concatenate(values, axis),
-    "stack": lambda values, axis=0: K.stack(values, axis),
-    "unstack": lambda value, *, axis=0: list(K.unstack(value, axis=axis)),
+    "expand_dims": lambda input, axis: shapes.expand_dims(input, axis),
+    "squeeze": lambda input, axis=None: shapes.squeeze(input, axis),
+    "concat": lambda values, axis: shapes.concatenate(values, axis),
+    "stack": lambda values, axis=0: shapes.stack(values, axis),
+    "unstack": lambda value, *, axis=0: list(shapes.unstack(value, axis=axis)),
     "sequence_mask": _sequence_mask,
-    "reverse": lambda tensor, axis: K.flip(tensor, axis),
+    "reverse": lambda tensor, axis: shapes.flip(tensor, axis),
     "gather": _gather,
     "compat.v1.gather": _gather,
-    "nn.embedding_lookup": lambda params, ids: lookup(params, ids),
+    "nn.embedding_lookup": lambda params, ids: shapes.lookup(params, ids),
     "pad": _pad,
     "compat.v1.pad": lambda tensor, paddings, mode="CONSTANT", name=None, constant_values=0: _pad(
         tensor, paddings, mode, constant_values
     ),
-    "tile": lambda input, multiples: K.tile(input, multiples),
-    "zeros": lambda shape, dtype="float32": K.zeros(shape, dtype),
-    "ones": lambda shape, dtype="float32": K.ones(shape, dtype),
+    "tile": lambda input, multiples: shapes.tile(input, multiples),
+    "zeros": lambda shape, dtype="float32": shapes.zeros(shape, dtype),
+    "ones": lambda shape, dtype="float32": shapes.ones(shape, dtype),
     "random.normal": lambda shape, mean=0.0, stddev=1.0, dtype="float32", seed=None: (
-        K.random_normal(shape, mean, stddev, dtype, seed)
+        random.random_normal(shape, mean, stddev, dtype, seed)
     ),
     "random.uniform": _uniform,
     "nn.dropout": _dropout,
     "compat.v1.nn.softmax_cross_entropy_with_logits_v2": lambda labels, logits, axis=-1: (
-        -K.sum(labels * K.log_softmax(logits, axis), axis)
+        -R.sum(labels * R.log_softmax(logits, axis), axis)
     ),
     "compat.v1.nn.sigmoid_cross_entropy_with_logits": lambda labels, logits: (
-        K.softplus(logits) - logits * labels
+        E.softplus(logits) - logits * labels
     ),
-    "add_n": lambda inputs: functools.reduce(K.add, inputs),
-    "zeros_like": lambda input, dtype=None: K.zeros_like(input, dtype),
-    "ones_like": lambda input, dtype=None: K.ones_like(input, dtype),
+    "add_n": lambda inputs: functools.reduce(E.add, inputs),
+    "zeros_like": lambda input, dtype=None: shapes.zeros_like(input, dtype),
+    "ones_like": lambda input, dtype=None: shapes.ones_like(input, dtype),
 }
 
 

@@ -7,7 +7,7 @@ from nnops.backend import shapes
 from nnops.errors import ArgumentError, ShapeError
 from nnops.graph import Tensor, apply, geometry
 from nnops.graph.compose import as_float, promote
-from nnops.graph.spec import is_integer
+from nnops.validate import is_integer, one_of
 
 Sizes = int | Sequence[int]
 
@@ -15,12 +15,6 @@ CONV_PADS = ("valid", "same", "causal")
 POOL_PADS = ("valid", "same")
 POOL_MODES = ("max", "avg")
 _MAX_SIZE = 2**31 - 1
-
-
-def one_of(value: Any, choices: Sequence[str], what: str) -> str:
-    if not isinstance(value, str) or value.lower() not in choices:
-        raise ArgumentError(f"{what} must be one of {tuple(choices)}, got {value!r}")
-    return value.lower()
 
 
 def checked_sizes(value: Any, what: str, low: int = 1) -> int | tuple[int, ...]:

@@ -1,24 +1,24 @@
-"""Where an op's inputs can be cut into batches without changing its outputs.
+"""Cutting an op's inputs into batches, where that provably leaves its outputs as they are."""
 
-The op is applied, symbolically, to inputs with a large prime number of rows. Any axis whose size
-is a multiple of that prime holds the rows, and no primitive may combine values along such an axis.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from nnops import engines, settings
 from nnops.errors import ArgumentError, NNOpsError
-from nnops.graph import Spec, Tensor, lower, make_placeholder
-from nnops.graph.spec import INT64, floatx
+from nnops.graph import Program, Spec, lower, make_placeholder
+from nnops.graph.passes.rows import Rows, find_rows
+from nnops.graph.registry import label
+from nnops.graph.spec import INT64, as_array, floatx
 from nnops.graph.traversal import map_tensors, tensors_in
 from nnops.ops import NNOps, calling
-
-_PRIMES = (100_003, 100_019)
 
 
 class Cut(NamedTuple):
     inputs: int  # the batch axis of every input
-    outputs: list[int] | None  # that of each output, unless the op takes only some batch sizes
+    outputs: list[int] | None = None  # that of each output, if the graph shows it
+    check: Callable[[Sequence[np.ndarray]], None] | None = None  # what only the data can show
 
 
 def arranged(op: NNOps, values: Sequence[Any]) -> Any:
@@ -30,7 +30,7 @@ def arranged(op: NNOps, values: Sequence[Any]) -> Any:
 def find_cut(op: NNOps, specs: list[Spec], has_lengths: bool, given: int | None) -> Cut:
     """The first of axes 0 and 1 whose rows are independent. A `given` axis is taken on trust."""
     reasons: list[str] = []
-    unknown = None
+    unproven = None
     for axis in (0, 1) if given is None else (given,):
         sizes = {spec.shape[axis] if axis < len(spec.shape) else None for spec in specs}
         if len(sizes) > 1 or None in sizes:
@@ -38,32 +38,58 @@ def find_cut(op: NNOps, specs: list[Spec], has_lengths: bool, given: int | None)
             reasons.append(f"inputs of shape {shapes} do not share an axis {axis}")
             continue
         try:
-            inputs, outputs = _applied(op, specs, axis, has_lengths, prime := _prime(specs))
-        except NNOpsError:
-            unknown = unknown or (None if reasons else Cut(axis, None))
+            _program(op, specs, axis, has_lengths, *sizes)
+        except NNOpsError:  # It takes one batch size only, or a real batch will say what is wrong.
+            unproven = unproven or (None if reasons else Cut(axis))
             continue
-        nodes = lower(inputs, outputs, training=False).nodes if given is None else ()
-        if mixer := next((node.primitive for node in nodes if _mixes(node, prime)), None):
-            reasons.append(f"its {mixer} combines the rows of axis {axis}")
-        elif lacking := [i for i, y in enumerate(outputs) if y.shape.count(prime) != 1]:
-            reasons.append(f"its output {lacking[0]} does not have one entry for each row")
+        unproven = unproven if given is None else Cut(axis)
+        try:
+            rows = find_rows(_program(op, specs, axis, has_lengths, None), axis)
+        except NNOpsError:
+            reasons.append(f"it needs to know the size of axis {axis}")
+            continue
+        if (obstacle := rows.obstacle) is None:
+            outputs = [rows.axis[y] for y in rows.program.outputs]
+            return Cut(axis, outputs, _index_check(op, rows) if rows.own_rows else None)
+        if obstacle in rows.mixers:
+            reasons.append(f"its {label(obstacle)} {_fault(obstacle.primitive)} axis {axis}")
         else:
-            return Cut(axis, [y.shape.index(prime) for y in outputs])
-    if unknown:  # Either it takes one batch size only, or a real batch will say what is wrong.
-        return unknown
-    raise ArgumentError(
-        f"cannot run {op.name} in batches: {reasons[0]}; pass --batch-size 0 to run it all at once"
+            position = rows.program.outputs.index(obstacle)
+            reasons.append(f"its output {position} does not have one entry for each row")
+    if unproven:
+        return unproven
+    raise _refusal(op, reasons[0])
+
+
+def _index_check(op: NNOps, rows: Rows) -> Callable[[Sequence[np.ndarray]], None]:
+    program, current = Program.of(rows.program.inputs, rows.strays()), settings.current()
+    _, count_strays = engines.compile_program(program, current.engine, current.device)
+
+    def check(batch: Sequence[np.ndarray]) -> None:
+        if any(count_strays(list(map(as_array, batch, (x.dtype for x in program.inputs))))):
+            raise _refusal(op, "its take reads from other rows")
+
+    return check
+
+
+def _fault(primitive: str) -> str:
+    return {
+        "size": "uses the number of rows on",
+        "arange": "numbers the rows of",
+        "variable": "changes with each batch of",
+        "opaque": "may combine the rows of",
+    }.get(primitive, "combines the rows of")
+
+
+def _refusal(op: NNOps, reason: str) -> ArgumentError:
+    return ArgumentError(
+        f"cannot run {op.name} in batches: {reason}; pass --batch-size 0 to run it all at once"
     )
 
 
-def _prime(specs: list[Spec]) -> int:
-    sizes = [n for spec in specs for n in spec.shape if n]
-    return next((p for p in _PRIMES if all(n % p for n in sizes)), _PRIMES[0])
-
-
-def _applied(
-    op: NNOps, specs: list[Spec], axis: int, has_lengths: bool, rows: int
-) -> tuple[list[Tensor], list[Tensor]]:
+def _program(
+    op: NNOps, specs: list[Spec], axis: int, has_lengths: bool, rows: int | None
+) -> Program:
     inputs = []
     for spec, built in zip(specs, tensors_in(op._record.input), strict=True):
         shape = [rows if i == axis else n for i, n in enumerate(spec.shape)]
@@ -72,30 +98,6 @@ def _applied(
     keywords = {"lengths": make_placeholder(Spec((rows,), INT64))} if has_lengths else {}
     with calling.rehearsal():
         outputs, _ = calling.evaluate(op, [arranged(op, inputs)], keywords, False)
-    return [*inputs, *keywords.values()], tensors_in(outputs)
-
-
-def _mixes(node: Tensor, prime: int) -> bool:
-    primitive, attrs = node.primitive, node.attrs
-    axes: Sequence[int] = ()
-    if primitive in ("sum", "max", "min"):
-        axes = attrs["axes"]
-    elif primitive in ("argmax", "cumsum"):
-        axes = [attrs["axis"]]
-    elif primitive in ("softmax", "log_softmax", "matmul"):
-        axes = [-1]
-    elif primitive in ("conv", "conv_transpose", "pool"):
-        axes = [1, 2, 3]
-    elif primitive == "rnn":
-        axes = [1, 2]
-    elif primitive == "pad":
-        axes = [axis for axis, widths in enumerate(attrs["widths"]) if any(widths)]
-    elif primitive == "index":
-        entries = [entry for entry in attrs["entries"] if entry is not None]
-        axes = [axis for axis, entry in enumerate(entries) if not _is_whole(entry)]
-    sizes = [node.inputs[0].shape[axis] for axis in axes]
-    return any(size and size % prime == 0 for size in sizes)
-
-
-def _is_whole(entry: Any) -> bool:
-    return isinstance(entry, tuple) and not entry[0] and entry[1] is None and entry[2] in (None, 1)
+    program = lower([*inputs, *keywords.values()], tensors_in(outputs), training=False)
+    # Each batch starts with no carried state.
+    return program.rewritten(lambda node, new: new[1] if node.primitive == "carry" else None)

@@ -71,10 +71,13 @@ def _run_batches(
     progress: Progress,
 ) -> int:
     def call(axis: int | None, start: int, stop: int) -> Any:
-        given = arranged(op, [file.read(axis, start, stop) for file in inputs])
+        batch = [file.read(axis, start, stop) for file in inputs]
         rows = None if axis is None else 0
         keywords = {"lengths": lengths.read(rows, start, stop)} if lengths else {}
-        return op(given, training=False, **keywords)
+        results = op(arranged(op, batch), training=False, **keywords)
+        if cut and cut.check:
+            cut.check([*batch, *keywords.values()])
+        return results
 
     if job.reset_states:
         op.reset_states()

@@ -1,16 +1,11 @@
-"""What every engine provides.
-
-An engine is a package with `compile_program(program, device) -> Executable`, where `device` is
-"cpu" or "gpu". One that can use a GPU also has `has_gpu() -> bool`.
-"""
+"""What every engine provides."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
-from nnops.errors import EngineError, ShapeError
-from nnops.graph import Program
+from nnops.graph import Program, Tensor
 
 
 class Executable(Protocol):
@@ -28,23 +23,13 @@ class Executable(Protocol):
         """
 
 
-def refuse(program: Program, engine: str, primitives: Sequence[str]) -> None:
-    """Raise if the program needs one of the `primitives` that this engine lacks."""
-    for node in program.nodes:
-        if node.primitive in primitives:
-            raise EngineError(
-                f"the {engine} engine cannot run {node.attrs.get('label', node.primitive)}; "
-                'use engine="tensorflow" or "auto"'
-            )
+class Engine(Protocol):
+    """The `executable` module of an engine's package."""
 
+    def supports(self, node: Tensor) -> bool:
+        """Whether it has a row for this node. Any other is decomposed, or else refused."""
 
-def as_index(entries: Sequence[Any]) -> tuple[Any, ...]:
-    """The `index` primitive's entries as a Python index."""
-    return tuple(slice(*entry) if isinstance(entry, tuple) else entry for entry in entries)
+    def has_gpu(self) -> bool: ...
 
-
-def carry(kept: Any, fresh: Any, *, axis: int) -> Any:
-    """The `carry` primitive, for the engines whose values know their shapes."""
-    if kept.shape[axis] and kept.shape != fresh.shape:
-        raise ShapeError(f"carries a state of shape {tuple(kept.shape)}, got {tuple(fresh.shape)}")
-    return kept if kept.shape[axis] else fresh
+    def compile_program(self, program: Program, device: str) -> Executable:
+        """`device` is "cpu" or "gpu"."""

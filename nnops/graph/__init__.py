@@ -1,9 +1,19 @@
-"""Symbolic tensors, the primitives and their shape rules. Users reach these through `K`."""
+"""Symbolic tensors, the primitives, and the passes over them. Users reach these through `K`."""
 
-from nnops.graph.build import apply, fill_shape, items, make_constant, make_placeholder
+from nnops.graph import primitives
+from nnops.graph.build import (
+    apply,
+    constant_value,
+    fill_shape,
+    is_placeholder,
+    items,
+    make_constant,
+    make_placeholder,
+)
 from nnops.graph.compose import as_tensor
-from nnops.graph.lowering import Program, lower
-from nnops.graph.primitives import PRIMITIVES
+from nnops.graph.passes.lowering import lower
+from nnops.graph.program import Program, Update, rewrite
+from nnops.graph.registry import PRIMITIVES
 from nnops.graph.spec import Shape, Spec
 from nnops.graph.tensor import Tensor
 from nnops.graph.traversal import topological_order
@@ -16,13 +26,18 @@ __all__ = [
     "Spec",
     "Storage",
     "Tensor",
+    "Update",
     "Variable",
     "apply",
     "as_tensor",
+    "constant_value",
     "fill_shape",
+    "is_placeholder",
     "items",
     "lower",
     "make_constant",
     "make_placeholder",
+    "primitives",
+    "rewrite",
     "topological_order",
 ]

@@ -1,27 +1,15 @@
 """Making nodes. Whatever static shapes already decide is folded on the way."""
 
-import operator
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from nnops.errors import ArgumentError, DTypeError, ShapeError
-from nnops.graph.mode import pinned_mode
-from nnops.graph.primitives import PRIMITIVES
-from nnops.graph.spec import INT64, MAX_RANK, Dims, Spec, element_count
+from nnops.graph.registry import PRIMITIVES, Primitive
+from nnops.graph.sizes import Dim
+from nnops.graph.spec import MAX_RANK, Spec, may_hold_sizes
 from nnops.graph.tensor import Tensor
-
-_SIZE_ARITHMETIC: dict[str, Callable[[int, int], int]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "floor_divide": operator.floordiv,
-    "mod": operator.mod,
-    "maximum": max,
-    "minimum": min,
-}
 
 
 def make_placeholder(spec: Spec, name: str | None = None) -> Tensor:
@@ -35,14 +23,15 @@ def make_constant(array: np.ndarray, name: str | None = None) -> Tensor:
     return Tensor("constant", (), {"value": array}, Spec(array.shape, array.dtype), name)
 
 
-def static_integer(tensor: Tensor) -> int | None:
-    """The value of a constant integer scalar."""
-    if tensor.primitive == "constant" and not tensor.shape and tensor.dtype.kind == "i":
-        return int(tensor.attrs["value"])
-    return None
+def is_placeholder(x: object) -> bool:
+    return isinstance(x, Tensor) and x.primitive == "placeholder"
 
 
-def fill_shape(shape: Dims, dims: Sequence[Any]) -> list[Any]:
+def constant_value(tensor: Tensor) -> np.ndarray | None:
+    return tensor.attrs["value"] if tensor.primitive == "constant" else None
+
+
+def fill_shape(shape: Sequence[int | None], dims: Sequence[Any]) -> list[Any]:
     """A `shape` attribute with each `None` replaced by the next of `dims`."""
     remaining = iter(dims)
     return [next(remaining) if size is None else size for size in shape]
@@ -50,11 +39,34 @@ def fill_shape(shape: Dims, dims: Sequence[Any]) -> list[Any]:
 
 def apply(primitive: str, /, *inputs: Tensor, **attrs: Any) -> Tensor:
     """The node `primitive(*inputs, **attrs)`, checked, or a simpler one with the same value."""
-    node = _make(primitive, inputs, attrs)
-    if "shape" in attrs and (tighter := _tighten_shape(node)) is not None:
-        node = _make(primitive, tighter[0], {**attrs, "shape": tighter[1]})
-    simpler = _simplify(node)
+    record = PRIMITIVES[primitive]
+    attrs = {**record.defaults, **attrs}
+    if attrs.keys() != record.attrs.keys():
+        raise ArgumentError(f"{primitive} takes {sorted(record.attrs)}, got {sorted(attrs)}")
+    for key, value in attrs.items():
+        if not record.attrs[key](value):
+            raise ArgumentError(f"{primitive} cannot take {key}={value!r}")
+    if primitive != "item" and any(tensor.parts is not None for tensor in inputs):
+        raise DTypeError(f"{primitive} takes single tensors, not groups of results")
+    try:
+        node = Tensor(primitive, inputs, attrs, record.shape(*inputs, **attrs))
+    except (ShapeError, DTypeError) as error:
+        raise type(error)(f"{primitive}: {error}") from None
+    if node.ndim > MAX_RANK:
+        raise ShapeError(f"{primitive}: a tensor has at most {MAX_RANK} axes, got {node.ndim}")
+    if record.on_sizes and may_hold_sizes(node.shape, node.dtype):
+        _follow_sizes(node, record)
+    simpler = record.simplify(node) if record.simplify else None
     return node if simpler is None else simpler
+
+
+def apply_sized(
+    primitive: str, source: Tensor, sizes: Sequence[int | Tensor], **attrs: Any
+) -> Tensor:
+    """`apply` for a primitive with a `shape` attribute, from ints and int64 scalars."""
+    dims = [size for size in sizes if isinstance(size, Tensor)]
+    shape = tuple(None if isinstance(size, Tensor) else size for size in sizes)
+    return apply(primitive, source, *dims, **{**attrs, "shape": shape})
 
 
 def items(results: Tensor) -> list[Tensor]:
@@ -62,67 +74,17 @@ def items(results: Tensor) -> list[Tensor]:
     return [apply("item", results, position=i) for i in range(len(results.parts or ()))]
 
 
-def _make(primitive: str, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Tensor:
-    definition = PRIMITIVES[primitive]
-    if attrs.keys() != definition.attrs.keys():
-        raise ArgumentError(f"{primitive} takes {sorted(definition.attrs)}, got {sorted(attrs)}")
-    for key, value in attrs.items():
-        if not definition.attrs[key](value):
-            raise ArgumentError(f"{primitive} cannot take {key}={value!r}")
-    if primitive != "item" and any(tensor.parts is not None for tensor in inputs):
-        raise DTypeError(f"{primitive} takes single tensors, not groups of results")
-    try:
-        node = Tensor(primitive, inputs, attrs, definition.rule(*inputs, **attrs))
-    except (ShapeError, DTypeError) as error:
-        raise type(error)(f"{primitive}: {error}") from None
-    if node.ndim > MAX_RANK:
-        raise ShapeError(f"{primitive}: a tensor has at most {MAX_RANK} axes, got {node.ndim}")
-    return node
+def as_size(scalar: Tensor) -> Dim:
+    """The value of an int64 scalar, with its identity."""
+    assert scalar.symbolic is not None
+    return scalar.symbolic.item()
 
 
-def _tighten_shape(node: Tensor) -> tuple[tuple[Tensor, ...], Dims] | None:
-    """Move constant sizes from the inputs into the attribute, and work out a -1."""
-    source, *dims = node.inputs
-    sizes = fill_shape(node.attrs["shape"], dims)
-    for i, size in enumerate(sizes):
-        if isinstance(size, Tensor) and (known := static_integer(size)) is not None:
-            sizes[i] = known
-    if node.primitive == "reshape" and -1 in sizes:
-        _infer_free_size(source, sizes)
-    shape = tuple(None if isinstance(size, Tensor) else size for size in sizes)
-    if shape == node.attrs["shape"]:
-        return None
-    return (source, *(size for size in sizes if isinstance(size, Tensor))), shape
-
-
-def _infer_free_size(source: Tensor, sizes: list[Any]) -> None:
-    """Replace the -1 in `sizes`, if every unknown axis of `source` is carried over as it is."""
-    left = dict(enumerate(source.shape))
-    fixed = 1
-    for size in sizes:
-        if not isinstance(size, Tensor):
-            fixed *= abs(size)
-        elif size.primitive == "size" and size.inputs[0] is source and size.attrs["axis"] in left:
-            del left[size.attrs["axis"]]
-        else:
+def _follow_sizes(node: Tensor, record: Primitive) -> None:
+    assert record.on_sizes
+    operands = [x.symbolic for x in node.inputs]
+    if all(operand is not None for operand in operands):
+        try:
+            node.symbolic = np.array(record.on_sizes(*operands, **node.attrs), object)
+        except ZeroDivisionError:  # which is for the engine to report, if the node ever runs
             return
-    count = element_count(list(left.values()))
-    if count is not None and fixed and count % fixed == 0:
-        sizes[sizes.index(-1)] = count // fixed
-
-
-def _simplify(node: Tensor) -> Tensor | None:
-    primitive, inputs = node.primitive, node.inputs
-    if primitive == "size" and (known := inputs[0].shape[node.attrs["axis"]]) is not None:
-        return make_constant(np.array(known, INT64))
-    if primitive in _SIZE_ARITHMETIC and node.spec == ((), INT64):
-        a, b = map(static_integer, inputs)
-        if a is not None and b is not None:
-            with suppress(ZeroDivisionError, OverflowError):
-                return make_constant(np.array(_SIZE_ARITHMETIC[primitive](a, b), INT64))
-    if primitive == "by_mode" and (training := pinned_mode()) is not None:
-        return inputs[0 if training else 1]
-    if node.attrs.get("axes") == () or (primitive == "cast" and node.dtype == inputs[0].dtype):
-        return inputs[0]
-    keeps_shape = primitive in ("reshape", "broadcast_to") and node.shape == inputs[0].shape
-    return inputs[0] if keeps_shape and None not in node.shape else None

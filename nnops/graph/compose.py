@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nnops.errors import DTypeError, OutOfRangeError, ShapeError
-from nnops.graph.build import apply, make_constant
+from nnops.graph.build import apply, constant_value, make_constant
 from nnops.graph.spec import (
     BOOL,
     INT64,
@@ -20,6 +20,7 @@ from nnops.graph.spec import (
 from nnops.graph.tensor import Tensor
 
 _EVERYTHING = (None, None, None)
+_BASIC = (slice, type(None), type(...))
 _NEEDS_FLOATS = ("divide", "power", "matmul")
 _TAKES_BOOLEANS = ("and", "or", "equal")
 
@@ -138,7 +139,7 @@ def wrap_negative(indices: Any, length: Any) -> Tensor:
     if positions.dtype.kind not in "iu":
         remedy = "mask with K.where" if positions.dtype == BOOL else "convert them with K.cast"
         raise DTypeError(f"indices must be integers, got {positions.dtype}; {remedy}")
-    if positions.primitive == "constant" and (positions.attrs["value"] >= 0).all():
+    if (values := constant_value(positions)) is not None and (values >= 0).all():
         return cast(positions, INT64)
     positions = cast(positions, INT64)
     return apply("where", positions < 0, positions + length, positions)
@@ -151,6 +152,7 @@ def getitem(x: Tensor, index: Any) -> Tensor:
     missing = x.ndim - sum(entry is not None and entry is not Ellipsis for entry in entries)
     if missing < 0 or len(dots) > 1:
         raise OutOfRangeError(f"the index {index!r} does not fit shape {x.shape}")
+    _check_array_index(entries)
     at = dots[0] if dots else len(entries)
     entries[at : at + 1] = [slice(None)] * missing
 
@@ -171,7 +173,6 @@ def getitem(x: Tensor, index: Any) -> Tensor:
         gathered.append((sum(not isinstance(done, int) for done in basic), positions))
         basic.append(_EVERYTHING)
 
-    _check_array_index(entries)
     if any(entry != _EVERYTHING for entry in basic):
         x = apply("index", x, entries=tuple(basic))
     for axis, positions in reversed(gathered):
@@ -181,7 +182,8 @@ def getitem(x: Tensor, index: Any) -> Tensor:
 
 def _check_array_index(entries: list[Any]) -> None:
     # NumPy pairs such indices up, or moves their axis to the front. Refuse rather than differ.
-    advanced = [i for i, e in enumerate(entries) if e is not None and not isinstance(e, slice)]
+    # Even a `...` that stands for no axis parts them.
+    advanced = [i for i, e in enumerate(entries) if not isinstance(e, _BASIC)]
     arrays = [i for i in advanced if not is_integer(entries[i]) and as_tensor(entries[i]).ndim]
     if len(arrays) > 1 or (arrays and advanced[-1] - advanced[0] >= len(advanced)):
         raise ShapeError("index one axis with an array at a time, or use K.take_along_axis")

@@ -1,8 +1,13 @@
 """Size arithmetic that shape rules and engines share: windows, and cuDNN's parameter layout."""
 
-import numpy as np
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 from nnops.errors import ShapeError
+from nnops.graph.sizes import Dim, maximum
+
+Pair = tuple[int, int]
+Length = TypeVar("Length", int, Dim)
 
 GATES = {
     "lstm": ("i", "f", "g", "o"),
@@ -16,26 +21,43 @@ def dilated(window: int, dilation: int) -> int:
     return (window - 1) * dilation + 1
 
 
-def window_count(size: int, span: int, stride: int, padding: str) -> int:
+def spans(kernel_shape: Sequence[Any], dilation: Sequence[int]) -> list[int]:
+    """How many cells a kernel covers, down and across."""
+    return list(map(dilated, kernel_shape[:2], dilation))
+
+
+def window_count(size: Length, span: int, stride: int, padding: str) -> Length:
     """How many windows that each cover `span` cells fit along an axis."""
     if padding == "same":
-        return -(-size // stride)
-    if size < span:
+        return (size + (stride - 1)) // stride
+    if isinstance(size, int) and size < span:
         raise ShapeError(f"a window of {span} does not fit an axis of size {size} without padding")
     return (size - span) // stride + 1
 
 
-def window_padding(size: int, span: int, stride: int, padding: str) -> tuple[int, int]:
+def window_padding(size: Length, span: int, stride: int, padding: str) -> tuple[Length, Length]:
     """The cells added before and after an axis. An odd one goes after, as in TensorFlow."""
-    if padding == "valid":
-        return 0, 0
-    total = max((window_count(size, span, stride, padding) - 1) * stride + span - size, 0)
+    covered = (window_count(size, span, stride, "same") - 1) * stride + span
+    total: Any = maximum(covered - size, 0) if padding == "same" else 0
     return total // 2, total - total // 2
 
 
-def transposed_size(count: int, span: int, stride: int, padding: str) -> int:
+def transposed_size(count: Length, span: int, stride: int, padding: str) -> Length:
     """A transposed convolution's default output size along an axis, as in Keras."""
     return count * stride + (max(span - stride, 0) if padding == "valid" else 0)
+
+
+def transposed_sizes(
+    counts: Sequence[Any], spans: Sequence[int], *, size: Sequence[Any], strides: Pair, padding: str
+) -> list[Any]:
+    """The height and width that `conv_transpose` gives."""
+    sizes = []
+    for count, span, wanted, stride in zip(counts, spans, size, strides, strict=True):
+        needed = count if wanted is None else window_count(wanted, span, stride, padding)
+        if isinstance(count, int) and count != needed:
+            raise ShapeError(f"needs {needed} steps for an output of {wanted}, got {count}")
+        sizes.append(wanted or transposed_size(count, span, stride, padding))
+    return sizes
 
 
 def rnn_input_widths(input_dim: int, units: int, layers: int, directions: int) -> list[int]:
@@ -60,12 +82,3 @@ def rnn_blocks(
     widths = rnn_input_widths(input_dim, units, layers, directions)
     matrices: list[tuple[int, ...]] = [(gates * units, n) for w in widths for n in (w, units)]
     return matrices + [(gates * units,)] * len(matrices)
-
-
-def check_lengths(lengths: np.ndarray, batch: int, time: int) -> None:
-    if lengths.shape != (batch,):
-        raise ShapeError(f"rnn: expects lengths of shape {(batch,)}, got {lengths.shape}")
-    if batch and not 0 <= lengths.min() <= lengths.max() <= time:
-        raise ShapeError(
-            f"rnn: expects lengths from 0 to {time}, got {lengths.min()} to {lengths.max()}"
-        )

@@ -1,12 +1,37 @@
-"""The training flag: a process-wide default, and a pin that holds while a graph is built."""
+"""The training flag, and all else that holds while one thread builds the graph of an op call."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from typing import Any, NamedTuple, Protocol
+
+from nnops.graph.variable import Variable
+
+
+class Caller(Protocol):
+    def stream(self, seed: int | None) -> Variable:
+        """The random stream of the op that is being applied. A seed starts it."""
+
+
+class Context(NamedTuple):
+    training: bool | None = None  # the mode that the call has pinned
+    questions: list[bool] | None = None  # collects the answers of `is_training` while none is
+    caller: Caller | None = None
+    is_trial: bool = False  # the call is only tried out, and must leave no trace in any op
+
 
 _default = False
-_pinned: ContextVar[bool | None] = ContextVar("pinned", default=None)
-_questions: ContextVar[list[bool] | None] = ContextVar("questions", default=None)
+_context = ContextVar("context", default=Context())  # noqa: B039 (it is immutable)
+context = _context.get
+
+
+@contextmanager
+def changed(**fields: Any) -> Iterator[None]:
+    token = _context.set(context()._replace(**fields))
+    try:
+        yield
+    finally:
+        _context.reset(token)
 
 
 def set_training(flag: bool) -> None:
@@ -17,33 +42,22 @@ def set_training(flag: bool) -> None:
 
 def is_training() -> bool:
     """The mode pinned by the enclosing op call, or else the process's flag."""
-    if (mode := _pinned.get()) is not None:
-        return mode
-    if (questions := _questions.get()) is not None:
+    training, questions, *_ = context()
+    if training is None and questions is not None:
         questions.append(_default)
-    return _default
+    return _default if training is None else training
 
 
 def pinned_mode() -> bool | None:
-    return _pinned.get()
+    return context().training
 
 
-@contextmanager
-def pin(training: bool | None) -> Iterator[None]:
+def pin(training: bool | None) -> AbstractContextManager[None]:
     """Build for one mode only. `None` keeps the enclosing pin."""
-    token = _pinned.set(_pinned.get() if training is None else bool(training))
-    try:
-        yield
-    finally:
-        _pinned.reset(token)
+    return changed(training=pinned_mode() if training is None else bool(training))
 
 
 @contextmanager
 def watch_questions() -> Iterator[list[bool]]:
-    """Collect the answers that `is_training` gives while no mode is pinned."""
-    questions: list[bool] = []
-    token = _questions.set(questions)
-    try:
+    with changed(questions=(questions := [])):
         yield questions
-    finally:
-        _questions.reset(token)

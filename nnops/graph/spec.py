@@ -1,6 +1,6 @@
 """Static shapes and element types."""
 
-import numbers
+import functools
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -9,6 +9,9 @@ import numpy as np
 
 from nnops import settings
 from nnops.errors import DTypeError, NNOpsError, ShapeError
+from nnops.graph.sizes import Dim, Size, broadcast, known
+from nnops.validate import MAX_RANK as MAX_RANK
+from nnops.validate import is_integer as is_integer
 
 Dims = Sequence[int | None]
 
@@ -28,7 +31,6 @@ DTYPES = {
 }
 BOOL, INT64 = DTYPES["bool"], DTYPES["int64"]
 _SUPPORTED = frozenset(DTYPES.values())
-MAX_RANK = 32
 
 
 class Shape(tuple):
@@ -64,14 +66,13 @@ class Shape(tuple):
 
 
 class Spec(NamedTuple):
-    """What is known of a tensor before it has a value."""
+    """What is known of a tensor before it has a value.
 
-    shape: Dims
+    A shape rule may give a `Size` for an unknown axis. `None` stands for one with a new identity.
+    """
+
+    shape: Sequence[Any]
     dtype: np.dtype
-
-
-def is_integer(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
 def floatx() -> np.dtype:
@@ -145,14 +146,22 @@ def common_shape(a: Dims, b: Dims) -> Shape:
     return Shape(m if m == n else None for m, n in zip(a, b, strict=True))
 
 
-def broadcast_shapes(*shapes: Dims) -> Shape:
-    sizes: list[int | None] = []
-    for column in zip_longest(*(reversed(shape) for shape in shapes), fillvalue=1):
-        known = set(column) - {1, None}
-        if len(known) > 1:
-            raise ShapeError(f"cannot broadcast shapes {' and '.join(map(str, shapes))}")
-        sizes.append(known.pop() if known else None if None in column else 1)
-    return Shape(reversed(sizes))
+def broadcast_sizes(*shapes: Sequence[Dim]) -> tuple[Dim, ...]:
+    if shapes.count(shapes[0]) == len(shapes) and not any(isinstance(n, Size) for n in shapes[0]):
+        return tuple(shapes[0])
+    found = []
+    for column in zip_longest(*map(reversed, shapes), fillvalue=1):
+        if len(set(map(known, column)) - {1, None}) > 1:
+            listed = " and ".join(str(tuple(shape)) for shape in shapes)
+            raise ShapeError(f"cannot broadcast shapes {listed}")
+        found.append(functools.reduce(broadcast, column))
+    return tuple(reversed(found))
+
+
+def may_hold_sizes(shape: Dims, dtype: np.dtype) -> bool:
+    """Whether a tensor is like a size or a shape, whose entries are worth following."""
+    is_short = not shape or (len(shape) == 1 and shape[0] is not None and shape[0] <= MAX_RANK)
+    return is_short and dtype.kind == "i" and dtype.itemsize >= 4
 
 
 def element_count(shape: Dims) -> int | None:

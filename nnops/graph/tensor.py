@@ -7,7 +7,8 @@ from typing import Any, ClassVar, NoReturn
 import numpy as np
 
 from nnops.errors import DTypeError, ShapeError
-from nnops.graph.spec import BOOL, Shape, Spec
+from nnops.graph.sizes import Dim, Size, known
+from nnops.graph.spec import BOOL, Shape, Spec, may_hold_sizes
 from nnops.roles import Role
 
 _NO_ATTRS: Mapping[str, Any] = MappingProxyType({})
@@ -27,12 +28,18 @@ def _operator(primitive: str, reflected: bool = False) -> Callable[["Tensor", An
     return method
 
 
+def _identified(spec: Spec) -> Spec:
+    return Spec([Size.unknown() if n is None else n for n in spec.shape], spec.dtype)
+
+
 class Tensor:
     """The result of applying `primitive` to `inputs`. It has no value until a function runs it.
 
     `a == b` compares elements, but its truth value is `a is b`, so tensors can be keys and be
     looked for in lists.
     A primitive with several results gives a node whose `parts` describe them; `item` picks one.
+    `sizes` is `shape` with an identity for each unknown size, and `symbolic` has the same for the
+    entries of a short integer tensor.
     """
 
     __slots__ = (
@@ -48,6 +55,8 @@ class Tensor:
         "primitive",
         "roles",
         "shape",
+        "sizes",
+        "symbolic",
     )
 
     # NumPy defers `array * tensor` to the tensor's reflected operator.
@@ -65,10 +74,17 @@ class Tensor:
         self.primitive = primitive
         self.inputs = inputs
         self.attrs = attrs or _NO_ATTRS
-        self.parts = tuple(spec) if isinstance(spec, list) else None
-        shape, dtype = ((), BOOL) if isinstance(spec, list) else spec
-        self.shape = Shape(shape)
+        self.parts = tuple(map(_identified, spec)) if isinstance(spec, list) else None
+        sizes, dtype = ((), BOOL) if isinstance(spec, list) else _identified(spec)
+        self.sizes: tuple[Dim, ...] = tuple(sizes)
+        self.shape = Shape(map(known, sizes))
         self.dtype: np.dtype = dtype
+        self.symbolic: np.ndarray | None = None
+        if may_hold_sizes(self.shape, dtype):
+            if primitive == "constant":
+                self.symbolic = self.attrs["value"].astype(object)
+            elif not sizes:
+                self.symbolic = np.array(Size.unknown(from_data=True), object)
         self.name = name
         self.roles: tuple[type[Role], ...] = ()
         self.origin: Any = None  # the op call that returned this tensor, if any
@@ -166,7 +182,8 @@ class Tensor:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        spec = self.spec if self.parts is None else list(self.parts)
+        parts = [Spec(Shape(map(known, sizes)), dtype) for sizes, dtype in self.parts or ()]
+        spec = self.spec if self.parts is None else parts
         arguments = (self.primitive, self.inputs, dict(self.attrs), spec, self.name)
         return Tensor, arguments, (None, {"roles": self.roles, "origin": self.origin})
 
@@ -192,5 +209,5 @@ class _Comparison(Tensor):
         a, b, equal = self._pending
         node = _compose().binary("equal", a, b)
         node = node if equal else ~node
-        super().__init__(node.primitive, node.inputs, node.attrs, node.spec)
+        super().__init__(node.primitive, node.inputs, node.attrs, Spec(node.sizes, node.dtype))
         return getattr(self, name)

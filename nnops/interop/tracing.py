@@ -9,10 +9,12 @@ import numpy as np
 
 from nnops.backend.functions import peek
 from nnops.errors import ArgumentError, DTypeError, NNOpsError
-from nnops.graph import Program, Spec, Tensor, apply, items, lower, make_placeholder
+from nnops.graph import Program, Spec, Tensor, is_placeholder, items, lower, make_placeholder
+from nnops.graph.passes.rows import find_rows
+from nnops.graph.program import reapplied, rewrite
 from nnops.graph.spec import as_shape, is_integer
 from nnops.graph.traversal import map_tensors, post_order, tensors_in, topological_order
-from nnops.ops import CudnnRNN, Model, NNOps, calling, structure
+from nnops.ops import Model, NNOps, calling, structure
 from nnops.ops.traced import Traced
 
 Axes = list[int | str]
@@ -67,16 +69,12 @@ def trace(op: NNOps, input_shape: Any, lengths: bool, states: bool) -> Signature
     outputs: dict[str, Tensor] = {}
     _name_each(outputs, "y", map_tensors(lambda _: next(lowered), results), inputs)
     inputs = dict(zip(inputs, program.inputs, strict=True))
-    first = next((rnn for rnn in structure.walk(op) if isinstance(rnn, CudnnRNN)), None)
-    time_major = first is not None and first.time_major
-    axes = {name: _axes(name, x, time_major) for name, x in inputs.items()}
     if states:
         program = _expose_states(program, inputs, outputs)
-        axes |= {
-            name: [x.shape[0], "batch", x.shape[2]]
-            for name, x in inputs.items()
-            if name not in axes
-        }
+    batch_axes = find_rows(program).input_axes
+    axes = {
+        name: _axes(name, x, at) for (name, x), at in zip(inputs.items(), batch_axes, strict=True)
+    }
     return Signature(program, list(inputs), list(outputs), axes, isinstance(results, dict))
 
 
@@ -182,46 +180,40 @@ def _name_each(
             named[unique_name(label, [*named, *taken])] = tensor
 
 
-def _axes(name: str, x: Tensor, time_major: bool) -> Axes:
+def _axes(name: str, x: Tensor, batch_axis: int | None) -> Axes:
     # Equal symbols promise equal sizes, so only the batch axis shares one.
-    symbols = [f"{name}_axis{axis}" for axis in range(x.ndim)]
-    leading = ["batch", "time" if name == "x" and x.ndim < 4 else f"{name}_axis1"]
-    if name in ("h0", "c0") and x.ndim == 3:
-        leading = [symbols[0], "batch"]
-    elif time_major and x.ndim > 1:
-        leading.reverse()
-    symbols[:2] = leading[: x.ndim]
-    return [symbol if size is None else size for size, symbol in zip(x.shape, symbols, strict=True)]
+    symbols = {batch_axis: "batch"}
+    if name == "x" and x.ndim < 4:
+        symbols[0 if batch_axis == 1 else 1] = "time"
+    return [symbols.get(i, f"{name}_axis{i}") if n is None else n for i, n in enumerate(x.shape)]
 
 
 def _expose_states(
     program: Program, inputs: dict[str, Tensor], outputs: dict[str, Tensor]
 ) -> Program:
     """Feed each RNN its first states and return its last, adding them to `inputs` and `outputs`."""
-    if not program.uses("rnn"):
+    if not program.find("rnn"):
         raise ArgumentError("states=True needs an op that holds an RNN")
-    rebuilt: dict[Tensor, Tensor] = {}
-    finals: dict[Tensor, list[Tensor]] = {}
-    for node in program.nodes:
-        operands = [rebuilt[tensor] for tensor in node.inputs]
-        if node.primitive == "item" and operands[0] in finals:
-            rebuilt[node] = finals[operands[0]][node.attrs["position"]]
-            continue
-        if node.primitive == "rnn":
-            for slot, stem in enumerate(("h0", "c0")[: state_count(node)], start=2):
-                if not _is_fed(operands[slot]):
-                    rows, _, units = operands[slot].shape
-                    operands[slot] = make_placeholder(Spec((rows, None, units), operands[0].dtype))
-                    inputs[unique_name(stem, inputs)] = operands[slot]
-        rebuilt[node] = apply(node.primitive, *operands, **node.attrs) if operands else node
-        if node.primitive == "rnn":
-            finals[rebuilt[node]] = items(rebuilt[node])
+    finals: list[list[Tensor]] = []
+
+    def fed(node: Tensor, operands: list[Tensor]) -> list[Tensor] | None:
+        if node.primitive != "rnn":
+            return None
+        for slot, stem in enumerate(("h0", "c0")[: state_count(node)], start=2):
+            if not _is_fed(operands[slot]):
+                rows, _, units = operands[slot].shape
+                operands[slot] = make_placeholder(Spec((rows, None, units), operands[0].dtype))
+                inputs[unique_name(stem, inputs)] = operands[slot]
+        finals.append(items(reapplied(node, operands)))
+        return finals[-1]
+
+    rebuilt = rewrite(program.nodes, fed)
     outputs.update({name: rebuilt[tensor] for name, tensor in outputs.items()})
-    for _, *last in finals.values():
+    for _, *last in finals:
         for stem, state in zip("hc", last, strict=False):
             if state not in outputs.values():
                 outputs[unique_name(stem, outputs)] = state
-    read = Program.of(list(inputs.values()), list(outputs.values()), ()).nodes
+    read = Program.of(list(inputs.values()), list(outputs.values())).nodes
     updates = [(variable, rebuilt[new]) for variable, new in program.updates if variable in read]
     return Program.of(list(inputs.values()), list(outputs.values()), updates)
 
@@ -229,4 +221,4 @@ def _expose_states(
 def _is_fed(state: Tensor) -> bool:
     """Whether the model itself computes `state` from its inputs, as a decoder's is."""
     values = post_order([state], lambda node: () if node.primitive == "size" else node.inputs)
-    return any(node.primitive == "placeholder" for node in values)
+    return any(map(is_placeholder, values))

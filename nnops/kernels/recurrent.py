@@ -8,6 +8,7 @@ import numpy as np
 
 from nnops.errors import ShapeError
 from nnops.graph import geometry
+from nnops.graph.primitives.recurrent import check_lengths
 from nnops.kernels.runtime import PANEL, dense, empty, native, panels, threads
 
 Arrays = Sequence[np.ndarray]
@@ -129,5 +130,5 @@ class Stack:
 def _checked_lengths(lengths: np.ndarray | None, batch: int, time: int) -> np.ndarray | None:
     if lengths is None:
         return None
-    geometry.check_lengths(lengths, batch, time)
+    check_lengths(lengths, batch, time)
     return lengths.astype(np.int32)

@@ -12,20 +12,14 @@ from support import assert_same_bits, cudnn_cases, randn, require_engine, run_py
 import nnops
 from nnops import backend as K
 from nnops import kernels
-from nnops.engines.exact import plain, table
+from nnops.engines.exact import table
 from nnops.errors import OutOfRangeError
-from nnops.graph import PRIMITIVES, apply
+from nnops.graph import apply
 
 
 @pytest.fixture(autouse=True)
 def on_exact():
     require_engine("exact")
-
-
-def test_every_primitive_has_a_row():
-    never_reach_it = {"by_mode", "update", "gradients", "opaque"}
-    assert {*table.EXACT, *table.KERNEL} == set(PRIMITIVES) - never_reach_it
-    assert set(plain.PLAIN) == set(table.KERNEL)
 
 
 def test_gradients_are_refused_by_name():

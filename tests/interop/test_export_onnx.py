@@ -11,8 +11,7 @@ import nnops
 from nnops import backend as K
 from nnops import interop
 from nnops import nnet as N
-from nnops.graph import PRIMITIVES, apply
-from nnops.interop.to_onnx.table import TABLE
+from nnops.graph import apply
 
 onnx = pytest.importorskip("onnx")
 FLOATS = np.float32([[-2.5, -1, -1e-8, 0], [1e-8, 0.5, 1.5, 30]])
@@ -35,10 +34,6 @@ def check(function, *inputs, rtol=1e-5, atol=1e-6):
         expected = expected if isinstance(expected, list) else [expected]
         for found, wanted in zip(run_onnx(model, x=x).values(), expected, strict=True):
             np.testing.assert_allclose(found, wanted, rtol=rtol, atol=atol, strict=True)
-
-
-def test_every_primitive_of_inference_has_a_row():
-    assert set(PRIMITIVES) - set(TABLE) == {"by_mode", "update", "gradients", "opaque"}
 
 
 def test_float_functions():

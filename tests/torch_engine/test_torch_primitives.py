@@ -8,7 +8,7 @@ from support import assert_same_bits, randn, require_engine
 
 import nnops
 from nnops import backend as K
-from nnops.graph import PRIMITIVES, apply, as_tensor
+from nnops.graph import apply, as_tensor
 
 torch = pytest.importorskip("torch")
 
@@ -22,12 +22,6 @@ def repeated(inputs, outputs, *arrays):
             assert_same_bits(a, b)
     assert run.implementation.get("step", "captured") == "captured"
     return first
-
-
-def test_every_primitive_has_a_row():
-    from nnops.engines.torch.table import TABLE
-
-    assert PRIMITIVES.keys() - TABLE.keys() == {"by_mode", "update", "opaque"}
 
 
 def test_slices(device):

@@ -1,15 +1,16 @@
 """Running a program's steps: weights are prepared once, and every value is freed after its use."""
 
 import operator
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
 from nnops import kernels
-from nnops.engines.base import refuse
-from nnops.engines.exact.steps import Packing, Step, Value, make_steps, runs_in_kernel
+from nnops.engines.exact.plain import PLAIN
+from nnops.engines.exact.steps import Steps, runs_in_kernel
+from nnops.engines.exact.table import EXACT
+from nnops.engines.schedule import Schedule, Step
 from nnops.errors import EngineError, NNOpsError, OutOfRangeError, ShapeError
 from nnops.graph import Program, Tensor, Variable
 from nnops.graph.traversal import post_order
@@ -18,56 +19,29 @@ _SAME_MEMORY = ("reshape", "identity", "stop_gradient")  # all of their input's,
 _SOME_MEMORY = ("transpose", "index", "broadcast_to", "carry")
 
 
+def supports(node: Tensor) -> bool:
+    return node.primitive in EXACT or node.primitive in PLAIN
+
+
+def has_gpu() -> bool:
+    return False
+
+
 def compile_program(program: Program, device: str) -> "Interpreter":
     if not kernels.available():
         raise EngineError(
             "the exact engine needs the C kernel, which this install lacks; "
             'install a C compiler and reinstall nnops, or use engine="auto"'
         )
-    refuse(program, "exact", ("gradients", "opaque"))
     return Interpreter(program)
-
-
-class Plan:
-    """The steps from the `given` values and constants to the `results`. It keeps no state."""
-
-    def __init__(
-        self, steps: Mapping[Value, Step], given: Sequence[Value], results: Sequence[Value]
-    ) -> None:
-        slots = {value: slot for slot, value in enumerate(given)}
-        order = _needed(steps, results, slots)
-        self._rest: list[Any] = []
-        for value in order:
-            if value not in slots:
-                slots[value] = len(slots)
-                is_constant = isinstance(value, Tensor) and value.primitive == "constant"
-                self._rest.append(value.attrs["value"] if is_constant else None)  # type: ignore[union-attr]
-        self._results = [slots[value] for value in results]
-        self._calls = []
-        alive = set(self._results)
-        for value in reversed(order):
-            if value in steps and slots[value] >= len(given):
-                reads = [slots[argument] for argument in steps[value].arguments]
-                self._calls.append((steps[value].function, reads, slots[value], set(reads) - alive))
-                alive.update(reads)
-        self._calls.reverse()
-
-    def __call__(self, given: Sequence[Any]) -> list[Any]:
-        values = [*given, *self._rest]
-        for function, reads, result, last_reads in self._calls:
-            values[result] = function(*[values[slot] for slot in reads])
-            for slot in last_reads:
-                values[slot] = None
-        return [values[slot] for slot in self._results]
 
 
 class Cache:
     """Values that depend only on some variables, kept until one of those changes."""
 
-    def __init__(
-        self, steps: Mapping[Value, Step], variables: Sequence[Variable], values: Sequence[Value]
-    ) -> None:
-        self._variables, self._plan = variables, Plan(steps, variables, values)
+    def __init__(self, variables: dict[Step, Variable], values: Sequence[Step]) -> None:
+        read = [step for step in _needed(values) if step in variables]
+        self._variables, self._schedule = [variables[s] for s in read], Schedule(read, values)
         self._entry: tuple[list[np.ndarray], list[Any]] | None = None
 
     def read(self) -> list[Any]:
@@ -75,26 +49,27 @@ class Cache:
         arrays, entry = [variable.read() for variable in self._variables], self._entry
         if entry is None or not all(map(operator.is_, arrays, entry[0])):
             entry = self._entry = None  # free the stale values first
-            entry = self._entry = (arrays, self._plan(arrays))
+            entry = self._entry = (arrays, self._schedule.run(list(arrays)))
         return entry[1]
 
 
 class Interpreter:
     def __init__(self, program: Program) -> None:
-        steps = make_steps(program)
+        steps = Steps(program)
         self._assigned = [variable for variable, _ in program.updates]
-        results = [*program.outputs, *(new for _, new in program.updates)]
-        groups = _cacheable(steps, results, program)
-        self._caches = [Cache(steps, list(sources), values) for sources, values in groups.items()]
-        cached = [value for values in groups.values() for value in values]
-        needed = _needed(steps, results, set(cached))
-        self._variables = [value for value in needed if isinstance(value, Variable)]
-        self._plan = Plan(steps, [*program.inputs, *self._variables, *cached], results)
-        self._private = _private_results(results, set(cached))
+        inputs, results = ([steps[x] for x in side] for side in (program.inputs, program.results))
+        variables = {steps[variable]: variable for variable in program.variables}
+        varying = {*inputs, *(steps[variable] for variable in self._assigned)}
+        groups = _cacheable(results, varying, set(steps.packings.values()))
+        self._caches = [Cache(variables, values) for values in groups]
+        cached = dict.fromkeys(value for values in groups for value in values)
+        read = [step for step in _needed(results, cached) if step in variables]
+        self._variables = [variables[step] for step in read]
+        self._schedule = Schedule([*inputs, *read, *cached], results)
+        self._private = _private_results(program.results, {x for x in steps if steps[x] in cached})
 
         self.implementation = {"device": "cpu"}
-        rnns = {runs_in_kernel(node) for node in program.nodes if node.primitive == "rnn"}
-        if rnns:
+        if rnns := set(map(runs_in_kernel, program.find("rnn"))):
             self.implementation["rnn"] = ", ".join(sorted("kernel" if k else "loop" for k in rnns))
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -103,7 +78,7 @@ class Interpreter:
             try:
                 for cache in self._caches:
                     given += cache.read()
-                results = list(map(_finished, self._plan(given), self._private))
+                results = list(map(_finished, self._schedule.run(given), self._private))
             except NNOpsError:
                 raise
             except IndexError as error:
@@ -128,49 +103,44 @@ def _finished(value: Any, private: bool) -> np.ndarray:
     return array
 
 
-def _needed(steps: Mapping[Value, Step], results: Sequence[Value], given: Any) -> list[Value]:
-    """What `results` need, each after its arguments, stopping at the `given` values."""
-    order = post_order(
-        results, lambda v: () if v in given or v not in steps else steps[v].arguments
-    )
-    return list(dict.fromkeys(order))
+def _needed(results: Sequence[Step], given: Collection[Step] = ()) -> list[Step]:
+    return post_order(results, lambda step: () if step in given else step.arguments)
 
 
-def _cacheable(
-    steps: Mapping[Value, Step], results: Sequence[Value], program: Program
-) -> dict[frozenset[Variable], list[Value]]:
-    """The values worth keeping between calls, grouped by the variables that they depend on.
+def _cacheable(results: list[Step], varying: set[Step], packings: set[Step]) -> list[list[Step]]:
+    """The values worth keeping between calls, in groups that share no variable.
 
     They are packed weights, and what steps that vary take from steps that do not. A result is never
     among them for its own sake, so a graph with no inputs is still computed at each call.
     """
-    assigned = {variable for variable, _ in program.updates}
-    sources: dict[Value, frozenset[Variable]] = {}
-    for node in program.nodes:
-        if node.primitive == "constant":
-            sources[node] = frozenset()
-        elif isinstance(node, Variable) and node not in assigned:
-            sources[node] = frozenset([node])
-    for value, step in steps.items():
-        if all(argument in sources for argument in step.arguments):
-            sources[value] = frozenset().union(*(sources[a] for a in step.arguments))
+    leaders: dict[Step, Step] = {}  # a union-find over the steps that do not vary
 
-    groups: dict[frozenset[Variable], dict[Value, None]] = defaultdict(dict)
-    visited, pending = set(), list(results)
-    while pending:
-        if (value := pending.pop()) in visited or value not in steps:
-            continue
-        visited.add(value)
-        for argument in steps[value].arguments:
-            is_fixed = argument in sources and argument in steps
-            if is_fixed and (value not in sources or isinstance(argument, Packing)):
-                groups[sources[argument]][argument] = None
-            else:
-                pending.append(argument)
-    return {variables: list(values) for variables, values in groups.items()}
+    def leader(step: Step) -> Step:
+        while (above := leaders[step]) is not step:
+            leaders[step], step = leaders[above], above
+        return step
+
+    for step in _needed(results):
+        if step not in varying and all(argument in leaders for argument in step.arguments):
+            leaders[step] = step
+            for argument in step.arguments:
+                if argument.arguments or not argument.function:  # a constant joins nothing
+                    leaders[leader(argument)] = step
+
+    groups: dict[Step, dict[Step, None]] = {}
+
+    def uncached(step: Step) -> Sequence[Step]:
+        fixed = [x for x in step.arguments if x in leaders and x.function]
+        kept = [x for x in fixed if step not in leaders or x in packings]
+        for x in kept:
+            groups.setdefault(leader(x) if x.arguments else results[0], {})[x] = None
+        return [x for x in step.arguments if x not in kept] if kept else step.arguments
+
+    post_order(results, uncached)
+    return [list(values) for values in groups.values()]
 
 
-def _private_results(results: Sequence[Tensor], cached: set[Value]) -> list[bool]:
+def _private_results(results: Sequence[Tensor], cached: set[Tensor]) -> list[bool]:
     """Which results have memory of their own, so that they need no copy."""
     claimed: set[Any] = set()
     private = []

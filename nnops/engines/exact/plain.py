@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from nnops import kernels
-from nnops.engines.exact.table import Row, transposed_sizes
-from nnops.graph.geometry import check_lengths
+from nnops.engines.exact.table import Row, either_way, transposed_sizes
+from nnops.graph.primitives.recurrent import check_lengths, states_and_lengths
 from nnops.kernels.images import windows
 
 
@@ -47,7 +47,7 @@ def _conv(x: np.ndarray, kernel: np.ndarray, **attrs: Any) -> np.ndarray:
 
 
 def _conv_transpose(x: np.ndarray, kernel: np.ndarray, *, size: Any, **attrs: Any) -> np.ndarray:
-    sizes = transposed_sizes(x.shape[1:3], kernel.shape[:2], size, **attrs)
+    sizes = transposed_sizes(x, kernel, size=size, **attrs)
     y = np.zeros((len(x), *sizes, kernel.shape[2]), x.dtype)
     for tap, inside, covered in _taps(sizes, kernel.shape[:2], **attrs) if x.size else ():
         y[covered] += x[inside] @ kernel[tap].T
@@ -79,9 +79,10 @@ def _cell(mode: str, a: np.ndarray, q: np.ndarray, *states: np.ndarray) -> list[
 
 def _rnn(x: np.ndarray, params: np.ndarray, *rest: np.ndarray, **attrs: Any) -> list[np.ndarray]:
     batch, time, width = x.shape
-    stack, count = kernels.Stack(inputs=width, **attrs), 1 + (attrs["mode"] == "lstm")
-    states = [state.copy() for state in rest[:count]]
-    lengths = rest[count] if len(rest) > count else np.full(batch, time)
+    stack = kernels.Stack(inputs=width, **attrs)
+    first, given = states_and_lengths(rest, stack.mode)
+    states = [state.copy() for state in first]
+    lengths = np.full(batch, time) if given is None else given
     stack.check_states(states, batch)
     check_lengths(lengths, batch, time)
     halves = []
@@ -106,7 +107,7 @@ PLAIN: dict[str, Row] = {
     "relu": functools.partial(np.maximum, 0),
     "power": np.power,
     "sum": lambda x, *, axes, keepdims: x.sum(axes, x.dtype, keepdims=keepdims),
-    "cumsum": lambda x, *, axis: x.cumsum(axis, x.dtype),
+    "cumsum": either_way(lambda x, axis: x.cumsum(axis, x.dtype)),
     "softmax": lambda x: np.exp(_log_softmax(x)),
     "log_softmax": _log_softmax,
     "matmul": np.matmul,

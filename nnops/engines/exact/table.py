@@ -6,15 +6,16 @@ rest for float32, since NumPy's own sums and transcendentals differ from one CPU
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from nnops import kernels
-from nnops.engines.base import as_index, carry
-from nnops.errors import EngineError, OutOfRangeError, ShapeError
+from nnops.errors import EngineError
 from nnops.graph import fill_shape, geometry
+from nnops.graph.primitives.indexing import as_index, check_indices
+from nnops.graph.primitives.recurrent import carry, states_and_lengths
 
 Row = Callable[..., Any]
 
@@ -51,10 +52,7 @@ def _cast(x: np.ndarray, *, dtype: str) -> np.ndarray:
 
 
 def _take(x: np.ndarray, indices: np.ndarray, *, axis: int) -> np.ndarray:
-    size = x.shape[axis]
-    for index in (int(indices.min()), int(indices.max())) if indices.size else ():
-        if not 0 <= index < size:
-            raise OutOfRangeError(f"take: {index} is out of range for an axis of size {size}")
+    check_indices([int(indices.min()), int(indices.max())] if indices.size else [], x.shape[axis])
     return np.take(x, indices, axis)
 
 
@@ -118,40 +116,32 @@ EXACT: dict[str, Row] = {
 }
 
 
-def transposed_sizes(
-    counts: Sequence[int],
-    taps: Sequence[int],
-    size: Sequence[int | None],
-    strides: Sequence[int],
-    padding: str,
-    dilation: Sequence[int],
-) -> list[int]:
-    """The height and width that `conv_transpose` gives."""
-    sizes = []
-    spans = map(geometry.dilated, taps, dilation)
-    for count, span, wanted, stride in zip(counts, spans, size, strides, strict=True):
-        if wanted and count != geometry.window_count(wanted, span, stride, padding):
-            raise ShapeError(f"conv_transpose: {count} steps cannot give an output of {wanted}")
-        sizes.append(wanted or geometry.transposed_size(count, span, stride, padding))
-    return sizes
+def transposed_sizes(x: np.ndarray, kernel: Any, *, dilation: Any, **attrs: Any) -> list[int]:
+    return geometry.transposed_sizes(x.shape[1:3], geometry.spans(kernel.shape, dilation), **attrs)
 
 
-def _conv_transpose(x: np.ndarray, kernel: kernels.Packed, *, size: Any, **attrs: Any) -> Any:
-    sizes = transposed_sizes(x.shape[1:3], kernel.shape[:2], size, **attrs)
-    return kernels.conv_transpose(x, kernel, size=sizes, **attrs)
+def _conv_transpose(x: np.ndarray, kernel: kernels.Packed, **attrs: Any) -> np.ndarray:
+    attrs["size"] = transposed_sizes(x, kernel, **attrs)
+    return kernels.conv_transpose(x, kernel, **attrs)
 
 
 def _rnn(x: np.ndarray, packed: Any, *rest: np.ndarray, **attrs: Any) -> list[np.ndarray]:
-    count = 1 + (attrs["mode"] == "lstm")
-    lengths = rest[count] if len(rest) > count else None
-    return kernels.Stack(inputs=x.shape[2], **attrs).forward(x, packed, rest[:count], lengths)
+    stack = kernels.Stack(inputs=x.shape[2], **attrs)
+    return stack.forward(x, packed, *states_and_lengths(rest, attrs["mode"]))
+
+
+def either_way(cumsum: Callable[[np.ndarray, int], np.ndarray]) -> Row:
+    def row(x: np.ndarray, *, axis: int, reverse: bool) -> np.ndarray:
+        return np.flip(cumsum(np.flip(x, axis), axis), axis) if reverse else cumsum(x, axis)
+
+    return row
 
 
 KERNEL: dict[str, Row] = {
     **{name: functools.partial(kernels.apply, name) for name in kernels.FUNCTIONS},
     "power": kernels.power,
     "sum": kernels.sum_,
-    "cumsum": kernels.cumsum,
+    "cumsum": either_way(kernels.cumsum),
     "softmax": kernels.softmax,
     "log_softmax": functools.partial(kernels.softmax, logarithm=True),
     "matmul": kernels.matmul,

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from nnops.errors import EngineError, NNOpsError, OutOfRangeError, ShapeError
+from nnops.errors import EngineError, NNOpsError, ShapeError
+from nnops.graph.primitives.indexing import index_error
 
 
 def _checked(x: tf.Tensor, conditions: Sequence[tf.Tensor], message: str) -> tf.Tensor:
@@ -32,12 +33,12 @@ def with_shape(x: tf.Tensor, shape: Sequence[int | None], message: str) -> tf.Te
 
 
 def translated(error: tf.errors.OpError) -> NNOpsError:
-    """Our own error for one of TensorFlow's."""
+    """Our own error for one of TensorFlow's, which has nothing but its text."""
     text = error.message
     if found := re.search(r"indices.* = (-?\d+) is not in \[0, (\d+)\)", text):
-        return OutOfRangeError(f"take: {found[1]} is out of range for an axis of size {found[2]}")
-    if found := re.search(r"(?:\[|Error: )(rnn: expects .*)", text):
-        return ShapeError(re.sub(r"[\[\]]", "", found[1]))
+        return index_error(int(found[1]), int(found[2]))
+    if found := re.search(r"(?:\[|Error: )rnn: (expects .*)", text):
+        return ShapeError(re.sub(r"[\[\]]", "", found[1]), primitive="rnn")
     if found := re.search(r"\[nnops: (.*)\] \[([\d ]*)\]", text):
         message = found[1].replace("\\'", "'")
         return ShapeError(f"{message} {tuple(map(int, found[2].split()))}")

@@ -8,7 +8,7 @@ import tensorflow as tf
 from nnops.engines.tensorflow import pool_kernel, rnn
 from nnops.engines.tensorflow.checks import with_shape
 from nnops.engines.tensorflow.table import TABLE
-from nnops.graph import Program, Tensor, Variable
+from nnops.graph import Program, Tensor, Variable, constant_value
 from nnops.graph.spec import covers
 
 
@@ -30,8 +30,8 @@ def evaluate(
         arguments = [values[tensor] for tensor in node.inputs]
         if isinstance(node, Variable):
             value = read(node)
-        elif node.primitive == "constant":
-            value = tf.constant(node.attrs["value"])
+        elif (array := constant_value(node)) is not None:
+            value = tf.constant(array)
         elif node.primitive == "rnn":
             implementation = rnn_choice[node] if rnn_choice else "loop"
             value = rnn.run(implementation, program, *arguments, **node.attrs)

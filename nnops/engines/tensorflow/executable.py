@@ -12,8 +12,13 @@ from nnops.engines.tensorflow import pool_kernel, rnn, rnn_cudnn
 from nnops.engines.tensorflow.checks import translated
 from nnops.engines.tensorflow.evaluation import step
 from nnops.engines.tensorflow.storage import DEVICES, storage_of
+from nnops.engines.tensorflow.table import TABLE
 from nnops.errors import FallbackWarning
-from nnops.graph import Program
+from nnops.graph import Program, Tensor
+
+
+def supports(node: Tensor) -> bool:
+    return node.primitive in TABLE or node.primitive == "rnn"
 
 
 def has_gpu() -> bool:

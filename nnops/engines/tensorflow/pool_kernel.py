@@ -14,9 +14,9 @@ from nnops.graph import Program, Tensor
 
 def choose(program: Program, device: str) -> set[Tensor]:
     """The `pool` nodes that can use it."""
-    if device != "cpu" or not kernels.available() or not program.uses("gradients"):
+    if device != "cpu" or not kernels.available() or not program.find("gradients"):
         return set()
-    pools = [node for node in program.nodes if node.primitive == "pool"]
+    pools = program.find("pool")
     maxima = {node for node in pools if node.attrs["mode"] == "max" and node.dtype == "float32"}
     return maxima - differentiated_twice(program) if maxima else maxima
 

@@ -9,14 +9,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from nnops.engines import kernel_available
+from nnops.engines.choosing import kernel_available
 from nnops.engines.tensorflow import rnn_cudnn
 from nnops.graph import Program, Tensor, topological_order
+from nnops.graph.primitives.recurrent import states_and_lengths
 
 
 def choose(program: Program, device: str | None) -> dict[Tensor, str]:
     """The implementation of each `rnn` node. With no device, the result is plain TensorFlow."""
-    nodes = [node for node in program.nodes if node.primitive == "rnn"]
+    nodes = program.find("rnn")
     twice = differentiated_twice(program) if nodes else set()
 
     def implementation(node: Tensor) -> str:
@@ -31,7 +32,7 @@ def choose(program: Program, device: str | None) -> dict[Tensor, str]:
 
 def differentiated_twice(program: Program) -> set[Tensor]:
     """The nodes behind a gradient that is itself differentiated; only the loop can serve them."""
-    losses = [node.inputs[0] for node in program.nodes if node.primitive == "gradients"]
+    losses = [node.inputs[0] for node in program.find("gradients")]
     inner = [node for node in topological_order(losses) if node.primitive == "gradients"]
     return set(topological_order(inner))
 
@@ -45,8 +46,6 @@ def run(
     **attrs: Any,
 ) -> Any:
     if implementation == "cudnn":  # It must know beforehand whether to keep a tape.
-        attrs["is_differentiated"] = program.uses("gradients")
-    state_count = 1 + (attrs["mode"] == "lstm")
-    lengths = rest[state_count] if len(rest) > state_count else None
+        attrs["is_differentiated"] = bool(program.find("gradients"))
     module = importlib.import_module(f"nnops.engines.tensorflow.rnn_{implementation}")
-    return module.rnn(x, params, rest[:state_count], lengths, **attrs)
+    return module.rnn(x, params, *states_and_lengths(rest, attrs["mode"]), **attrs)

@@ -5,11 +5,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from nnops.engines.base import as_index
 from nnops.engines.tensorflow import windows
 from nnops.engines.tensorflow.checks import at_least, with_shape
 from nnops.engines.tensorflow.fence import fence, fenced_inputs
 from nnops.graph import fill_shape
+from nnops.graph.primitives.indexing import as_index
 
 
 def _size(x: tf.Tensor, axis: int) -> tf.Tensor:

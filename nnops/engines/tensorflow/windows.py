@@ -8,12 +8,7 @@ import tensorflow as tf
 
 from nnops.engines.tensorflow.checks import at_least
 from nnops.graph import geometry
-
-Pair = tuple[int, int]
-
-
-def _spans(kernel: tf.Tensor, dilation: Pair) -> list[int]:
-    return [geometry.dilated(*pair) for pair in zip(kernel.shape[:2], dilation, strict=True)]
+from nnops.graph.geometry import Pair
 
 
 def _same_padding(size: tf.Tensor, span: int, stride: int) -> list[tf.Tensor]:
@@ -55,13 +50,13 @@ def _never_empty(row: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
 def conv(
     x: tf.Tensor, kernel: tf.Tensor, *, strides: Pair, padding: str, dilation: Pair
 ) -> tf.Tensor:
-    x = _with_room(x, _spans(kernel, dilation), padding)
+    x = _with_room(x, geometry.spans(kernel.shape, dilation), padding)
     if dilation == (1, 1):
         return tf.nn.conv2d(x, kernel, strides, padding.upper())
     # On a CPU only `convolution` can differentiate a dilated kernel, and it takes no strides.
     if padding == "same":
         sizes = tf.unstack(tf.shape(x)[1:3])
-        widths = map(_same_padding, sizes, _spans(kernel, dilation), strides)
+        widths = map(_same_padding, sizes, geometry.spans(kernel.shape, dilation), strides)
         x = tf.pad(x, [[0, 0], *widths, [0, 0]])
     return tf.nn.convolution(x, kernel, dilations=dilation)[:, :: strides[0], :: strides[1]]
 
@@ -77,7 +72,7 @@ def conv_transpose(
     size: Sequence[int | None],
 ) -> tf.Tensor:
     batch, *counts, _ = tf.unstack(tf.shape(x))
-    spans = _spans(kernel, dilation)
+    spans = geometry.spans(kernel.shape, dilation)
     sizes = [
         wanted or geometry.transposed_size(count, span, stride, padding)
         for wanted, count, span, stride in zip(size, counts, spans, strides, strict=True)

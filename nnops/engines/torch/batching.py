@@ -10,10 +10,10 @@ import operator
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping, Sequence
 
-from nnops.engines.torch.steps import Step
+from nnops.engines.schedule import Step
 from nnops.engines.torch.storage import flattened, unflattened
 from nnops.engines.torch.table import ELEMENTWISE
-from nnops.graph import Tensor
+from nnops.graph import Tensor, constant_value
 
 _FEWEST = 4  # joining and splitting are launches too
 _LARGEST_ON_CPU, _LARGEST_ON_GPU = 2**14, 2**20  # in elements; beyond it a copy outweighs a launch
@@ -53,8 +53,8 @@ def _kind(operand: Tensor) -> Hashable:
     """What a group's operands have in common. A scalar is shared by all of its nodes."""
     if operand.shape:
         return operand.dtype.name, operand.primitive
-    is_constant = operand.primitive == "constant"
-    return (operand.dtype.name, operand.attrs["value"].tobytes()) if is_constant else operand
+    value = constant_value(operand)
+    return operand if value is None else (operand.dtype.name, value.tobytes())
 
 
 class Batcher:

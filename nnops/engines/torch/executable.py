@@ -11,13 +11,13 @@ import numpy as np
 import torch
 
 from nnops import settings
-from nnops.engines.base import refuse
 from nnops.engines.torch import flags
 from nnops.engines.torch.capture import CapturedStep, FrequencyCache
 from nnops.engines.torch.plan import Plan, Results
 from nnops.engines.torch.storage import from_array, pack, storage_of, to_array
+from nnops.engines.torch.table import TABLE
 from nnops.errors import EngineError, FallbackWarning, NNOpsError, OutOfRangeError
-from nnops.graph import Program
+from nnops.graph import Program, Tensor
 
 CAPTURES_PER_FUNCTION = 16
 
@@ -28,12 +28,15 @@ _turn = threading.RLock()
 _caches: "weakref.WeakSet[FrequencyCache[CapturedStep]]" = weakref.WeakSet()
 
 
+def supports(node: Tensor) -> bool:
+    return node.primitive in TABLE
+
+
 def has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
 def compile_program(program: Program, device: str) -> "EagerFunction":
-    refuse(program, "torch", ("opaque",))
     on_gpu = device == "gpu"
     place = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     with _turn, torch.inference_mode(False), flags.on_default_stream(place):

@@ -11,13 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from nnops.engines.schedule import Schedule, Step
 from nnops.engines.torch.batching import Batcher, like_groups
 from nnops.engines.torch.rnn import stepwise_rnn
-from nnops.engines.torch.steps import Schedule, Step
 from nnops.engines.torch.storage import flat_buffer, from_array
-from nnops.engines.torch.table import TABLE
-from nnops.errors import OutOfRangeError, ShapeError
-from nnops.graph import Program, Tensor, Variable, topological_order
+from nnops.engines.torch.table import TABLE, Row
+from nnops.errors import ShapeError
+from nnops.graph import Program, Tensor, Variable, constant_value, topological_order
+from nnops.graph.primitives.indexing import check_indices
+from nnops.graph.registry import size_inputs
 
 _HOST = torch.device("cpu")
 _NEVER_ON_HOST = ("placeholder", "variable", "gradients", "rnn", "take")
@@ -35,11 +37,7 @@ class Results(NamedTuple):
     def check(self, extremes: Sequence[np.ndarray]) -> None:
         """Raise unless `extremes`, which is a host copy of `self.extremes`, is all in range."""
         for pair, size in zip(extremes, self.sizes, strict=True):
-            for index in pair.tolist():
-                if not 0 <= index < size:
-                    raise OutOfRangeError(
-                        f"take: {index} is out of range for an axis of size {size}"
-                    )
+            check_indices(pair.tolist(), size)
 
 
 class Plan:
@@ -53,10 +51,10 @@ class Plan:
         self._updated = {variable: positions[variable] for variable, _ in program.updates}
         builder = _Builder(program, device)
         outputs = [builder.on_device[node] for node in program.outputs]
-        ranges = [builder.index_range(node) for node in program.nodes if node.primitive == "take"]
+        ranges = [builder.index_range(node) for node in program.find("take")]
         first = [*(Step(_listed, steps) for steps in (outputs, ranges)), builder.raggedness()]
         second = [builder.on_device[new] for _, new in program.updates]
-        self._schedule = Schedule(builder.given, [first, second])
+        self._schedule = Schedule(builder.given, first, second)
         self.packs, self.rnn_kinds = builder.packs, builder.rnn_kinds
         self.obstacle, self.length_inputs = builder.obstacle, sorted(builder.length_inputs)
 
@@ -68,7 +66,8 @@ class Plan:
     ) -> Results:
         """`fed` is the inputs on the host, and `held` is the values of the program's variables."""
         values = [*fed, *inputs, *held]
-        outputs, ranges, is_ragged = self._schedule.run(0, values)
+        with torch.no_grad():
+            outputs, ranges, is_ragged = self._schedule.run(values)
         return Results(
             [output.detach() for output in outputs],
             [extremes for extremes, _ in ranges],
@@ -80,8 +79,9 @@ class Plan:
     def _new_values(self, values: list[Any], held: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         # A new value must not change while the others are assigned, as in a swap.
         overwritten = {held[i].untyped_storage().data_ptr() for i in self._updated.values()}
-        found = []
-        for variable, new in zip(self._updated, self._schedule.run(1, values), strict=True):
+        with torch.no_grad():
+            computed, found = self._schedule.run(values, phase=1), []
+        for variable, new in zip(self._updated, computed, strict=True):
             if not variable.shape.is_compatible_with(new.shape):
                 raise ShapeError(f"the update of {variable!r} has shape {tuple(new.shape)}")
             new = new.detach() if new.requires_grad else new
@@ -95,7 +95,7 @@ class _Builder:
 
     def __init__(self, program: Program, device: torch.device) -> None:
         self._device, self._inputs = device, program.inputs
-        gradients = [node for node in program.nodes if node.primitive == "gradients"]
+        gradients = program.find("gradients")
         self._targets = {wrt for node in gradients for wrt in node.inputs[1:]}
         self._taped = set(topological_order(x for node in gradients for x in node.inputs))
         self._twice = set(topological_order(node for node in gradients if node in self._taped))
@@ -131,36 +131,38 @@ class _Builder:
             self._on_host[node] = host
         step = self.on_device.get(node) or self._device_step(node)
         if node in self._targets:
-            step = Step(_watched, [step], taped=True)
+            step = Step(_recorded(_watched), [step])
         self.on_device[node] = step
 
     def _host_step(self, node: Tensor) -> Step | None:
         if node.primitive == "size":
             return Step(self._row(node, _HOST), [self.on_device[node.inputs[0]]])
-        if node.primitive == "constant":
-            return Step(functools.cache(lambda: from_array(node.attrs["value"])))
+        if (value := constant_value(node)) is not None:
+            return Step(functools.cache(lambda: from_array(value)))
         if node.primitive in _NEVER_ON_HOST or not all(x in self._on_host for x in node.inputs):
             return None
         return Step(self._row(node, _HOST), [self._on_host[source] for source in node.inputs])
 
     def _device_step(self, node: Tensor) -> Step:
         device = self._device
-        if node.primitive == "constant":
-            value = from_array(node.attrs["value"]).to(device)
+        if (array := constant_value(node)) is not None:
+            value = from_array(array).to(device)
             return Step(lambda: value)
         if node.primitive == "size" or self._is_size_arithmetic(node):
             return Step(functools.partial(_filled, device=device), [self._on_host[node]])
         arguments = [self.on_device[source] for source in node.inputs]
-        if node.primitive == "arange" or "shape" in node.attrs:
-            start = node.primitive != "arange"
-            arguments[start:] = map(self._size, node.inputs[start:])
+        if sizes := size_inputs(node):
+            arguments[-len(sizes) :] = map(self._size, sizes)
         elif node.primitive == "rnn":
             arguments[1] = self._flat_parameters(node.inputs[1])
             if node.inputs[-1].ndim == 1:
                 arguments[-1] = self._lengths(node.inputs[-1])
                 time = Step(lambda x: x.shape[1], arguments[:1])
                 self._ragged.append(Step(_is_ragged, [arguments[-1], time]))
-        return Step(self._row(node, device), arguments, node in self._taped)
+        return self._step(node, self._row(node, device), arguments)
+
+    def _step(self, node: Tensor, row: Row, arguments: Sequence[Step]) -> Step:
+        return Step(_recorded(row) if node in self._taped else row, arguments)
 
     def _is_size_arithmetic(self, node: Tensor) -> bool:
         return node in self._on_host and not node.shape and node.dtype.kind != "f"
@@ -199,7 +201,19 @@ class _Builder:
         if params.primitive != "concatenate" or len(variables) != len(parts):
             return self.on_device[params]
         self.packs.append(list(variables))
-        return Step(flat_buffer, [self.on_device[x] for x in parts], params in self._taped)
+        return self._step(params, flat_buffer, [self.on_device[x] for x in parts])
+
+
+def _recorded(row: Row) -> Row:
+    """`row`, on autograd's tape."""
+
+    def recorded(*arguments: Any) -> Any:
+        torch.set_grad_enabled(True)  # a context manager would cost more than most rows
+        result = row(*arguments)
+        torch.set_grad_enabled(False)
+        return result
+
+    return recorded
 
 
 def _watched(x: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ from nnops.engines.torch.flags import overridden
 from nnops.engines.torch.storage import unflattened
 from nnops.errors import ShapeError
 from nnops.graph import geometry
-from nnops.graph.geometry import check_lengths
+from nnops.graph.primitives.recurrent import check_lengths, states_and_lengths
 
 # (x, states, batch sizes if x is packed) -> (y, *final states)
 Recurrence = Callable[..., Sequence[torch.Tensor]]
@@ -27,11 +27,11 @@ def rnn(
 ) -> Sequence[torch.Tensor]:
     """`rest` is the states, then any lengths, which are on the host."""
     (batch, time, width), directions = x.shape, 1 + bidirectional
-    states, given = rest[: 1 + (mode == "lstm")], rest[1 + (mode == "lstm") :]
+    states, given = states_and_lengths(rest, mode)
     for state in states:
         if state.shape != (expected := (layers * directions, batch, units)):
             raise ShapeError(f"rnn: expects states of shape {expected}, got {tuple(state.shape)}")
-    lengths = given[0].numpy().astype(np.int64) if given else np.full(batch, time)
+    lengths = np.full(batch, time) if given is None else given.numpy().astype(np.int64)
     check_lengths(lengths, batch, time)
     if not lengths.any():
         return [x.new_zeros(batch, time, directions * units), *states]

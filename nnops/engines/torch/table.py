@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from nnops.engines.base import as_index, carry
 from nnops.engines.torch import random, rnn, windows
 from nnops.engines.torch.storage import torch_dtype
 from nnops.errors import OutOfRangeError, ShapeError
 from nnops.graph import fill_shape
+from nnops.graph.primitives.indexing import as_index
+from nnops.graph.primitives.recurrent import carry
 
 Row = Callable[..., Any]
 
@@ -36,7 +37,9 @@ def _extremum(plain: Row, wins: Row) -> Row:
     return row
 
 
-def _cumsum(x: torch.Tensor, *, axis: int) -> torch.Tensor:
+def _cumsum(x: torch.Tensor, *, axis: int, reverse: bool = False) -> torch.Tensor:
+    if reverse:
+        return _cumsum(x.flip(axis), axis=axis).flip(axis)
     if x.is_cuda and x.numel() == x.shape[axis]:
         # CUDA scans a lone vector in an order that varies from run to run, but not a pair.
         return x.expand(2, *x.shape).cumsum(axis + 1, dtype=x.dtype)[0]
@@ -64,7 +67,8 @@ def _index(x: torch.Tensor, *, entries: Sequence[Any]) -> torch.Tensor:
 def _take(x: torch.Tensor, indices: torch.Tensor, *, axis: int) -> torch.Tensor:
     """A bad index would kill the CUDA context, so it is clamped here and reported later."""
     if indices.numel() and not x.shape[axis]:
-        raise OutOfRangeError("take: every index is out of range for an axis of size 0")
+        reason = "every index is out of range for an axis of size 0"
+        raise OutOfRangeError(reason, primitive="take", size=0)
     safe = indices.reshape(-1).long().clamp(0, x.shape[axis] - 1)
     # Each device gets the form whose gradient it sums in a fixed order.
     taken = x[(slice(None),) * axis + (safe,)] if x.is_cuda else x.index_select(axis, safe)

@@ -6,14 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch.nn import functional
 
-from nnops.errors import ShapeError
 from nnops.graph import geometry
-
-Pair = tuple[int, int]
-
-
-def _spans(kernel: torch.Tensor, dilation: Pair) -> list[int]:
-    return list(map(geometry.dilated, kernel.shape[:2], dilation))
+from nnops.graph.geometry import Pair
 
 
 def _margins(sizes: Sequence[int], spans: Sequence[int], strides: Pair, padding: str) -> list[Pair]:
@@ -39,7 +33,7 @@ def _no_windows(
 def conv(
     x: torch.Tensor, kernel: torch.Tensor, *, strides: Pair, padding: str, dilation: Pair
 ) -> torch.Tensor:
-    spans = _spans(kernel, dilation)
+    spans = geometry.spans(kernel.shape, dilation)
     if 0 in x.shape[1:3]:
         return _no_windows(x, spans, strides, padding, kernel.shape[3])
     margins = _margins(x.shape[1:3], spans, strides, padding)
@@ -59,14 +53,10 @@ def conv_transpose(
     dilation: Pair,
     size: Sequence[int | None],
 ) -> torch.Tensor:
-    sizes, margins = [], []
-    axes = zip(size, x.shape[1:3], _spans(kernel, dilation), strides, strict=True)
-    for wanted, count, span, stride in axes:
-        wanted = wanted or geometry.transposed_size(count, span, stride, padding)
-        if count != (needed := geometry.window_count(wanted, span, stride, padding)):
-            raise ShapeError(f"conv_transpose: needs {needed} steps for {wanted}, got {count}")
+    counts, spans, margins = x.shape[1:3], geometry.spans(kernel.shape, dilation), []
+    sizes = geometry.transposed_sizes(counts, spans, size=size, strides=strides, padding=padding)
+    for wanted, count, span, stride in zip(sizes, counts, spans, strides, strict=True):
         before, _ = geometry.window_padding(wanted, span, stride, padding)
-        sizes.append(wanted)
         margins.append((-before, wanted + before - (count - 1) * stride - span))
     if 0 in x.shape[1:3]:
         return x.new_zeros(len(x), *sizes, kernel.shape[2])

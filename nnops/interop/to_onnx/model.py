@@ -7,7 +7,8 @@ from typing import Any
 
 from nnops import backend as K
 from nnops.errors import ArgumentError, EngineError
-from nnops.graph import Tensor, Variable
+from nnops.graph import Tensor, Variable, constant_value, registry
+from nnops.graph.passes.decomposition import decompose
 from nnops.graph.traversal import post_order
 from nnops.interop.outputs import replacing
 from nnops.interop.to_onnx.builder import Builder, Port
@@ -57,7 +58,7 @@ def export_onnx(
 
 
 def _translate(b: Builder, signature: Signature) -> tuple[list[Port], list[Port]]:
-    program = signature.program
+    program = decompose(signature.program, lambda node: node.primitive in TABLE)
     updates: dict[Tensor, Tensor] = dict(program.updates)
     nodes = post_order(program.outputs, lambda n: [updates[n]] if n in updates else _operands(n))
     values: dict[Tensor, Any] = dict(zip(program.inputs, signature.inputs, strict=True))
@@ -84,15 +85,15 @@ def _translate(b: Builder, signature: Signature) -> tuple[list[Port], list[Port]
             continue
         if isinstance(node, Variable):
             values[node] = b.constant(node.read(), label=node.name or "variable")
-        elif node.primitive == "constant":
-            values[node] = b.constant(node.attrs["value"])
+        elif (array := constant_value(node)) is not None:
+            values[node] = b.constant(array)
         elif node.primitive in TABLE:
             operands = _operands(node)
             names = [values[tensor] if tensor in operands else "" for tensor in node.inputs]
             values[node] = TABLE[node.primitive](b, node, *names)
         else:
             raise EngineError(
-                f"cannot export {node.attrs.get('label', node.primitive)} to ONNX, since only "
+                f"cannot export {registry.label(node)} to ONNX, since only "
                 "TensorFlow can run it. Write it with K functions, or use export_saved_model"
             )
     b.finish({name: values[tensor] for name, tensor in results.items()})
@@ -112,7 +113,7 @@ def _operands(node: Tensor) -> Sequence[Tensor]:
 def _is_zero(tensor: Tensor) -> bool:
     while tensor.primitive == "broadcast_to":
         tensor = tensor.inputs[0]
-    return tensor.primitive == "constant" and not tensor.attrs["value"].any()
+    return (value := constant_value(tensor)) is not None and not value.any()
 
 
 def _fold_rnn_operands(b: Builder, order: list[Tensor], values: dict[Tensor, Any]) -> None:

@@ -58,22 +58,6 @@ def _scalar(node: Tensor, value: float) -> np.ndarray:
     return np.array(value, np.int32 if _is_narrow(node.dtype) else node.dtype)
 
 
-def _expm1(b: Builder, node: Tensor, x: str) -> str:
-    # tanh(x/2) (e^x + 1) keeps the digits that e^x - 1 cancels.
-    half = b.op("Tanh", b.op("Mul", x, _scalar(node, 0.5)))
-    return b.op("Mul", half, b.op("Add", b.op("Exp", x), _scalar(node, 1)))
-
-
-def _log1p(b: Builder, node: Tensor, x: str) -> str:
-    # Scaling by x / ((1 + x) - 1) undoes the rounding of the sum.
-    one = _scalar(node, 1)
-    total = b.op("Add", x, one)
-    rounded, log = b.op("Sub", total, one), b.op("Log", total)
-    corrected = b.op("Mul", log, b.op("Div", x, rounded))
-    corrected = b.op("Where", b.op("Equal", rounded, x), log, corrected)
-    return b.op("Where", b.op("Equal", total, one), x, corrected)
-
-
 def _relu(b: Builder, node: Tensor, x: str) -> str:
     return b.op("Relu", x) if node.dtype.kind == "f" else b.op("Max", x, _scalar(node, 0))
 
@@ -101,6 +85,10 @@ def _reduction(op_type: str) -> Row:
             op_type, x, node.attrs["axes"], keepdims=int(node.attrs["keepdims"])
         )
     )
+
+
+def _cumsum(b: Builder, node: Tensor, x: str) -> str:
+    return b.op("CumSum", x, np.int64(node.attrs["axis"]), reverse=int(node.attrs["reverse"]))
 
 
 def _shape(b: Builder, node: Tensor, dims: tuple[str, ...]) -> Any:
@@ -156,8 +144,6 @@ def _random(b: Builder, node: Tensor, key: str, *dims: str) -> str:
 TABLE: dict[str, Row] = {
     **{name: _plain(op_type) for name, op_type in _SAME_MEANING.items()},
     **{name: _widened(_plain(op_type)) for name, op_type in _SAME_MEANING_FOR_INTEGERS.items()},
-    "expm1": _expm1,
-    "log1p": _log1p,
     "relu": _widened(_relu),
     "mod": _widened(_mod),
     "floor_divide": _widened(_floor_divide),
@@ -167,7 +153,7 @@ TABLE: dict[str, Row] = {
     "max": _reduction("ReduceMax"),
     "min": _reduction("ReduceMin"),
     "argmax": _widened(lambda b, node, x: b.op("ArgMax", x, axis=node.attrs["axis"], keepdims=0)),
-    "cumsum": _widened(lambda b, node, x: b.op("CumSum", x, np.int64(node.attrs["axis"]))),
+    "cumsum": _widened(_cumsum),
     "size": lambda b, node, x: b.op("Squeeze", b.size(x, node.attrs["axis"]), [0]),
     "arange": lambda b, node, count: b.op("Range", np.int64(0), count, np.int64(1)),
     "reshape": lambda b, node, x, *dims: b.op("Reshape", x, _shape(b, node, dims), allowzero=1),

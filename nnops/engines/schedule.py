@@ -1,10 +1,8 @@
-"""Calls that take each other's results, and the schedule that runs them."""
+"""Calls that take each other's results, and the order in which they run and are freed."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
-
-import torch
 
 from nnops.graph.traversal import post_order
 
@@ -15,16 +13,15 @@ class Step:
 
     function: Callable[..., Any] | None = None
     arguments: Sequence["Step"] = ()
-    taped: bool = False  # whether autograd records it
 
 
 class Schedule:
     """The steps from the `given` values to the results of each of `phases`, in that order.
 
-    A value is freed after its last use.
+    A value is freed after its last use. A schedule keeps no state between runs.
     """
 
-    def __init__(self, given: Sequence[Step], phases: Sequence[Sequence[Step]]) -> None:
+    def __init__(self, given: Sequence[Step], *phases: Sequence[Step]) -> None:
         slots = {step: slot for slot, step in enumerate(given)}
         orders = []
         for results in phases:
@@ -39,19 +36,15 @@ class Schedule:
             alive.update(returned)
             for step in reversed(order):
                 reads = [slots[argument] for argument in step.arguments]
-                calls.append((step.function, step.taped, reads, set(reads) - alive))
+                calls.append((step.function, reads, set(reads) - alive))
                 alive.update(reads)
             self._phases.insert(0, (calls[::-1], returned))
 
-    def run(self, phase: int, values: list[Any]) -> list[Any]:
+    def run(self, values: list[Any], phase: int = 0) -> list[Any]:
         """One phase's results. `values` starts as the given ones, and is handed to each phase."""
         calls, returned = self._phases[phase]
-        taping = False
-        with torch.no_grad():
-            for function, taped, reads, last_reads in calls:
-                if taped != taping:
-                    torch.set_grad_enabled(taping := taped)
-                values.append(function(*[values[slot] for slot in reads]))
-                for slot in last_reads:
-                    values[slot] = None
+        for function, reads, last_reads in calls:
+            values.append(function(*[values[slot] for slot in reads]))
+            for slot in last_reads:
+                values[slot] = None
         return [values[slot] for slot in returned]

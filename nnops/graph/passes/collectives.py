@@ -1,12 +1,13 @@
 """Sums over the workers: marking them in a graph, then fusing them into few all-reduces."""
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from nnops.graph.build import apply, items
-from nnops.graph.lowering import Program
+from nnops.graph.program import Program, rewrite
 from nnops.graph.spec import Spec
 from nnops.graph.tensor import Tensor
 from nnops.graph.traversal import topological_order
@@ -60,23 +61,26 @@ def fuse(program: Program, team: Team) -> Program:
             groups[rounds[node], node.dtype.name].append(node)
 
     new: dict[Tensor, Tensor] = {}
-    for node in sorted(program.nodes, key=rounds.__getitem__):
-        if node in new:
-            continue
+    totals: dict[Tensor, Tensor] = {}
+
+    def summed(node: Tensor, inputs: list[Tensor]) -> Tensor | None:
         if node.primitive != _MARK:
-            inputs = [new[tensor] for tensor in node.inputs]
-            new[node] = apply(node.primitive, *inputs, **node.attrs) if inputs else node
-            continue
-        marks = groups[rounds[node], node.dtype.name]
-        parts = [new[mark.inputs[0]] for mark in marks]
-        totals = _call("all-reduce", team.all_sum, parts, len(parts))
-        for mark, part, total in zip(marks, parts, totals, strict=True):
-            if mark in differentiated and mark.dtype.kind == "f":
-                attach = functools.partial(team.with_gradient, is_uniform=mark not in uneven)
-                (total,) = _call("the gradient of an all-reduce", attach, [total, part], 1)
-            new[mark] = total
-    updates = [(variable, new[value]) for variable, value in program.updates]
-    return Program.of(program.inputs, [new[output] for output in program.outputs], updates)
+            return None
+        if node not in totals:
+            marks = groups[rounds[node], node.dtype.name]
+            parts = [new[mark.inputs[0]] for mark in marks]
+            totals.update(
+                zip(marks, _call("all-reduce", team.all_sum, parts, len(parts)), strict=True)
+            )
+        if node not in differentiated or node.dtype.kind != "f":
+            return totals[node]
+        attach = functools.partial(team.with_gradient, is_uniform=node not in uneven)
+        return _call("the gradient of an all-reduce", attach, [totals[node], *inputs], 1)[0]
+
+    # A round's marks need all that came before them.
+    for _, nodes in itertools.groupby(sorted(program.nodes, key=rounds.__getitem__), rounds.get):
+        new = rewrite(nodes, summed, new)
+    return program.mapped(new)
 
 
 def _call(

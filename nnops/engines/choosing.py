@@ -1,0 +1,100 @@
+"""Choosing an engine for a program. Each engine imports its framework only when it is chosen."""
+
+import functools
+import importlib
+import importlib.util
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+from nnops import kernels, settings
+from nnops.engines.base import Engine, Executable
+from nnops.errors import EngineError, FallbackWarning, MissingPackageError, import_optional
+from nnops.graph import Program
+from nnops.graph.passes.decomposition import decompose, unsupported
+from nnops.graph.registry import label
+
+_LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
+_FRAMEWORKS = {"tensorflow": None, "torch": "torch"}  # engine -> the extra that installs it
+
+
+def compile_program(program: Program, engine: str, device: str) -> tuple[str, Executable]:
+    """The name of the engine that `engine` means for this program, and the compiled program."""
+    if device == "gpu" and engine != "exact":
+        for name in _able_frameworks(program) if engine == "auto" else [engine]:
+            if _load(name).has_gpu():
+                return name, _compile(program, name, "gpu")
+        _warn_once("a GPU was asked for, but none is usable here; running on the CPU")
+    name = _choose_for_cpu(program) if engine == "auto" else engine
+    return name, _compile(program, name, "cpu")
+
+
+def kernel_available() -> bool:
+    """Whether the C kernel was built. If not, one warning says what is lost."""
+    if not kernels.available():
+        _warn_once(
+            "nnops was installed without its C kernel, so everything runs on TensorFlow: outputs "
+            "are not bit-identical across machines, thread counts or batches, start-up takes "
+            "seconds and RNNs are slower. Install a C compiler and reinstall nnops to get it"
+        )
+    return kernels.available()
+
+
+def _compile(program: Program, name: str, device: str) -> Executable:
+    engine = _load(name)
+    program = decompose(program, engine.supports)
+    if lacking := unsupported(program, engine.supports):
+        raise EngineError(
+            f'the {name} engine cannot run {label(lacking[0])}; use engine="tensorflow" or "auto"'
+        )
+    return engine.compile_program(program, device)
+
+
+def _can_run(name: str, program: Program) -> bool:
+    supports = _load(name).supports
+    return not unsupported(decompose(program, supports), supports)
+
+
+def _choose_for_cpu(program: Program) -> str:
+    is_exact = _can_run("exact", program)
+    is_float32 = all(node.dtype.kind != "f" or node.dtype == "float32" for node in program.nodes)
+    if is_exact and is_float32 and kernel_available():
+        return "exact"
+    if framework := next(_able_frameworks(program), None):
+        return framework
+    if is_exact and kernel_available():
+        return "exact"
+    raise MissingPackageError("this function needs tensorflow: `pip install tensorflow`")
+
+
+def _able_frameworks(program: Program) -> Iterator[str]:
+    installed = filter(importlib.util.find_spec, _FRAMEWORKS)
+    return (name for name in installed if _can_run(name, program))
+
+
+def _load(name: str) -> Engine:
+    if name in _FRAMEWORKS:
+        with _quiet_start() if name == "tensorflow" else nullcontext():
+            import_optional(name, f"the {name} engine", _FRAMEWORKS[name])
+    return importlib.import_module(f"nnops.engines.{name}.executable")
+
+
+@contextmanager
+def _quiet_start() -> Iterator[None]:
+    """If nnops is the one to import TensorFlow, spare the user its notes on CPUs and drivers."""
+    if "tensorflow" in sys.modules or _LOG_LEVEL in os.environ:
+        yield
+        return
+    # With no GPU wanted, even "CUDA failed to start" is noise. Real failures are exceptions.
+    os.environ[_LOG_LEVEL] = "1" if settings.current().device == "gpu" else "3"
+    try:
+        yield
+    finally:
+        os.environ.pop(_LOG_LEVEL, None)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, FallbackWarning, stacklevel=2)

@@ -1,0 +1,246 @@
+"""From a program over a whole batch to one worker's share of it, with the same results.
+
+Every node is either whole, with the same value on all workers, or a shard: this worker's run of
+rows along one axis. Sums over that axis become all-reduces, and its size stays that of the whole
+batch. So means, weighted losses, penalties and batch statistics need no rules of their own. What
+mixes rows in any other way gets them gathered first, which is slower but still right.
+
+Each worker differentiates the whole loss, so gradients add up to `team.size` times the true one.
+The pass runs on lowered programs, so nothing about workers can reach an op or a saved file.
+"""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nnops.errors import FallbackWarning, ShapeError
+from nnops.graph.build import apply, apply_sized, fill_shape, items, make_constant
+from nnops.graph.compose import binary, cast, size
+from nnops.graph.passes.collectives import Team, behind_losses, fuse, sum_over_workers
+from nnops.graph.passes.rows import Cut, Rows
+from nnops.graph.program import Program, reapplied
+from nnops.graph.registry import PRIMITIVES, label, size_inputs
+from nnops.graph.sizes import Dim, counts_rows
+from nnops.graph.spec import INT64
+from nnops.graph.tensor import Tensor
+
+
+class _Shard(NamedTuple):
+    local: Tensor
+    axis: int
+    length: Tensor  # of the whole axis
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether the first axis of this input is split among the workers."""
+    return tensor.shape[:1] == (None,)
+
+
+def partition(program: Program, team: Team) -> Program:
+    """This worker's program. It takes the whole batch, and gives the whole batch's results."""
+    if not any(map(is_batched, program.inputs)):
+        raise ShapeError(
+            "to be split among workers, a function needs an input whose first axis is None; "
+            f"got the shapes {[tuple(tensor.shape) for tensor in program.inputs]}"
+        )
+    rows = Rows(program, [0 if is_batched(x) else None for x in program.inputs])
+    return _Partitioner(rows, team).run()
+
+
+class _Partitioner:
+    def __init__(self, rows: Rows, team: Team) -> None:
+        self._rows, self._team, program = rows, team, rows.program
+        self._wholes = {x: x for x in (*program.inputs, *program.nodes) if not x.inputs}
+        self._shards: dict[Tensor, _Shard] = {}
+        self._results: dict[Tensor, Sequence[Tensor | _Shard]] = {}  # of nodes that have several
+        self._differentiated = set(behind_losses(program.nodes))
+        self._targets = {x for node in program.find("gradients") for x in node.inputs[1:]}
+        self._gathering: set[str] = set()
+        self._unsplit: dict[Tensor, str] = {}  # whole nodes that hold rows, and what made them so
+        self._from_sizes: set[Tensor] = (
+            set()
+        )  # shards whose whole is cheaper to make than to gather
+
+        batched = list(filter(is_batched, program.inputs))
+        self._batch = size(batched[0], 0)
+        self._first, self._last = (self._batch * (team.rank + i) // team.size for i in (0, 1))
+        for tensor in batched:
+            self._shards[tensor] = _Shard(self._cut(tensor, 0, self._batch), 0, self._batch)
+
+    def run(self) -> Program:
+        program = self._rows.program
+        for node in program.nodes:
+            if node.inputs:
+                self._translate(node)
+        if self._gathering:
+            warnings.warn(
+                f"{', '.join(sorted(self._gathering))} may mix the rows of a batch, so every "
+                "worker receives all rows there. The result is right, but the step is slower",
+                FallbackWarning,
+                stacklevel=2,
+            )
+        return fuse(program.mapped({y: self._whole(y) for y in program.results}), self._team)
+
+    def _translate(self, node: Tensor) -> None:
+        source, results = node.inputs[0], self._results
+        if node.primitive == "item":
+            if source in self._unsplit:
+                self._unsplit[node] = self._unsplit[source]
+            found = [results[source][node.attrs["position"]]]
+        elif node.primitive == "size" and (shard := self._shards.get(source)):
+            axis = node.attrs["axis"]
+            found = [shard.length if axis == shard.axis else apply("size", shard.local, axis=axis)]
+        elif node.primitive == "gradients":
+            found = self._gradients(*node.inputs)
+        elif node in self._rows.cuts:
+            found = self._on_own_rows(node, self._rows.cuts[node])
+        else:
+            found = [*self._on_all_rows(node)]
+        if node.parts is not None:
+            results[node] = found
+        elif isinstance(found[0], _Shard):
+            self._shards[node] = found[0]
+        else:
+            whole = self._wholes[node] = found[0]
+            if (axis := self._rows.axis.get(node)) is not None:
+                length = cast(size(whole, axis), INT64)
+                self._shards[node] = _Shard(self._cut(whole, axis, length), axis, length)
+
+    def _on_all_rows(self, node: Tensor) -> list[Tensor]:
+        """`node` as one process computes it, noting costly work that every worker repeats."""
+        causes = [label(node) for x in node.inputs if x in self._shards]
+        causes += [self._unsplit[x] for x in node.inputs if x in self._unsplit and None in x.shape]
+        if causes:
+            self._unsplit[node] = causes[0]
+            if PRIMITIVES[node.primitive].is_costly and node in self._differentiated:
+                self._gathering.add(causes[0])
+        whole = reapplied(node, [self._operand(node, x) for x in node.inputs])
+        results = items(whole) or [whole]
+        call = node.attrs.get("call")
+        if call and self._team.may_vary(call, [x.spec for x in node.inputs]):
+            return list(map(self._from_first_worker, results))
+        return results
+
+    def _on_own_rows(self, node: Tensor, cut: Cut) -> list[Tensor | _Shard]:
+        is_free = all(x in self._from_sizes or x not in self._shards for x in node.inputs)
+        if (
+            is_free
+            and node.parts is None
+            and node.primitive != "random"
+            and node not in self._targets
+        ):
+            whole = self._wholes[node] = reapplied(node, [self._wholes[x] for x in node.inputs])
+            self._from_sizes.add(node)
+            if node.primitive == "arange" or None in cut.results:
+                return [whole]
+        if "shape" in node.attrs:
+            return [self._resized(node, cut)]
+        pairs = list(zip(node.inputs, cut.inputs, strict=True))
+        cut_here = [(x, at) for x, at in pairs if at is not None and self._rows.axis.get(x) == at]
+        # An input that has the batch's own size knows best how long the axis is.
+        leader, axis = min(cut_here, key=lambda pair: pair[0] in self._unsplit)
+        length = self._shards[leader].length
+        if self._rows.own_rows.get(node) is node.inputs[-1]:
+            source, chosen = self._shards[node.inputs[0]], cast(self._shards[leader].local, INT64)
+            # An index in another worker's rows lands out of range, so it is an error, never wrong.
+            shifted = apply("where", chosen < 0, chosen, chosen - self._span(source.length)[0])
+            inputs = [source.local, shifted]
+        else:
+            inputs = [self._part(node, x, at, length, leader.sizes[axis]) for x, at in pairs]
+        if leader in self._unsplit:
+            self._unsplit[node] = self._unsplit[leader]
+        local = reapplied(node, inputs)
+        return [
+            sum_over_workers(result) if at is None else _Shard(result, at, length)
+            for result, at in zip(items(local) or [local], cut.results, strict=True)
+        ]
+
+    def _resized(self, node: Tensor, cut: Cut) -> _Shard:
+        """A node with a `shape` attribute, for this worker's rows."""
+        source, at, axis = node.inputs[0], cut.inputs[0], cut.results[0]
+        assert axis is not None
+        sizes = fill_shape(node.attrs["shape"], [self._wholes[x] for x in size_inputs(node)])
+        if -1 in node.attrs["shape"]:  # An empty part cannot tell what it stands for.
+            have = math.prod(self._size(source, i) for i in range(source.ndim))
+            free = have // binary("maximum", -math.prod(sizes), 1)
+            sizes[node.attrs["shape"].index(-1)] = free
+        length, sizes[axis] = sizes[axis], self._span(sizes[axis])[1]
+        if node.primitive == "reshape" and at is not None:
+            local = self._part(node, source, at, self._size(source, at), source.sizes[at])
+        else:
+            local = self._part(node, source, at, length, node.sizes[axis])
+        if node.primitive == "random":
+            local += make_constant(np.array([self._team.rank << 32, 0], INT64))
+        return _Shard(apply_sized(node.primitive, local, sizes, **node.attrs), axis, length)
+
+    def _gradients(self, loss: Tensor, *targets: Tensor) -> list[Tensor | _Shard]:
+        # The part of an input is cut from its whole; any other whole is gathered from its parts.
+        shards = [self._shards.get(x) if x.inputs else None for x in targets]
+        wrt = [s.local if s else self._wholes[x] for s, x in zip(shards, targets, strict=True)]
+        found, count = items(apply("gradients", self._whole(loss), *wrt)), self._team.size
+        return [
+            shard._replace(local=gradient / count) if shard else sum_over_workers(gradient) / count
+            for shard, gradient in zip(shards, found, strict=True)
+        ]
+
+    # Going between the whole and this worker's part.
+
+    def _size(self, x: Tensor, axis: int) -> Tensor:
+        shard = self._shards.get(x)
+        if shard is not None and shard.axis == axis:
+            return shard.length
+        return apply("size", self._wholes[x] if shard is None else shard.local, axis=axis)
+
+    def _span(self, length: Tensor) -> tuple[Tensor, Tensor]:
+        """Where this worker's part of an axis starts, and its size."""
+        batch = binary("maximum", self._batch, 1)
+        start = length * self._first // batch
+        return start, length * self._last // batch - start
+
+    def _part(self, node: Tensor, x: Tensor, axis: int | None, length: Tensor, like: Dim) -> Tensor:
+        """What `node` takes of `x`, if the axis that it cuts has the size `like`."""
+        if axis is None:
+            return self._operand(node, x)
+        shard = self._shards.get(x)
+        is_alike = x.sizes[axis] == like or (counts_rows(x.sizes[axis]) and counts_rows(like))
+        if shard is not None and shard.axis == axis and is_alike:
+            return shard.local
+        return self._cut(self._whole(x), axis, length)
+
+    def _cut(self, whole: Tensor, axis: int, length: Tensor) -> Tensor:
+        start, count = self._span(length)
+        positions, have = apply("arange", count) + start, size(whole, axis)
+        if whole.shape[axis] is None:  # It may yet turn out to be 1, and broadcast.
+            positions = positions * cast(have > 1, INT64)
+        # An axis that is too long must fail, as it does in one process.
+        excess = cast(binary("maximum", length, 1) < have, INT64) * have
+        return apply("take", whole, positions + excess, axis=axis)
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        if tensor not in self._wholes:
+            local, axis, length = self._shards[tensor]
+            start, count = self._span(length)
+            before, after = (_zeros(local, axis, n) for n in (start, length - start - count))
+            padded = apply("concatenate", before, local, after, axis=axis)
+            self._wholes[tensor] = sum_over_workers(padded)
+        return self._wholes[tensor]
+
+    def _operand(self, node: Tensor, tensor: Tensor) -> Tensor:
+        """The whole of `tensor` for `node`, noting a gather that slows training down."""
+        if tensor not in self._wholes and node in self._differentiated:
+            self._gathering.add(label(node))
+        return self._whole(tensor)
+
+    def _from_first_worker(self, value: Tensor) -> Tensor:
+        # A constant condition would let the others prune an all-reduce that the first waits in.
+        is_first = binary("minimum", self._batch, 0) >= self._team.rank
+        zero = make_constant(np.zeros((), value.dtype))
+        return sum_over_workers(apply("where", is_first, value, zero))
+
+
+def _zeros(like: Tensor, axis: int, length: Tensor) -> Tensor:
+    sizes = [length if i == axis else size(like, i) for i in range(like.ndim)]
+    return apply_sized("broadcast_to", make_constant(np.zeros((), like.dtype)), sizes)

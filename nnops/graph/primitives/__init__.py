@@ -1,0 +1,17 @@
+"""The primitives, a family to a file. Importing a family defines its records.
+
+Every node of a graph is one of these, or a leaf: a `placeholder`, a `variable` or a `constant`.
+An engine gives each primitive the meaning that is stated beside its record.
+"""
+
+from nnops.graph.primitives import (
+    control,
+    elementwise,
+    indexing,
+    products,
+    recurrent,
+    reductions,
+    shapes,
+)
+
+__all__ = ["control", "elementwise", "indexing", "products", "recurrent", "reductions", "shapes"]

@@ -1,0 +1,122 @@
+"""Primitives that compute nothing themselves: modes, assignments, gradients and foreign calls."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nnops.errors import DTypeError, ShapeError
+from nnops.graph.mode import pinned_mode
+from nnops.graph.primitives.checks import ANY, FLOAT, expect_shape, natural, only, shared_dtype
+from nnops.graph.registry import Signature, define
+from nnops.graph.sizes import known
+from nnops.graph.spec import Spec, broadcast_sizes
+from nnops.graph.tensor import Tensor
+from nnops.graph.variable import Variable
+
+
+def _by_mode(training: Tensor, deploying: Tensor) -> Spec:
+    if training.ndim != deploying.ndim:
+        raise ShapeError(
+            f"needs one rank in both modes, got {training.shape} and {deploying.shape}"
+        )
+    pairs = zip(training.sizes, deploying.sizes, strict=True)
+    common = [m if m == n and known(m) == known(n) else None for m, n in pairs]
+    return Spec(common, shared_dtype(ANY, training, deploying))
+
+
+def _pinned_branch(node: Tensor) -> Tensor | None:
+    training = pinned_mode()
+    return None if training is None else node.inputs[0 if training else 1]
+
+
+# (in training, otherwise). Lowering removes it.
+define("by_mode", _by_mode, simplify=_pinned_branch)
+
+
+def _update(value: Tensor, variable: Tensor, new: Tensor) -> Spec:
+    if not isinstance(variable, Variable):
+        raise DTypeError(f"can only assign to a variable, got {variable!r}")
+    expect_shape(f"a value for {variable!r}", new, variable.shape)
+    shared_dtype(ANY, variable, new)
+    return Spec(value.sizes, value.dtype)
+
+
+# `value`, assigning on the way. Lowering removes it.
+define("update", _update)
+
+
+def _gradients(loss: Tensor, *wrt: Tensor) -> list[Spec]:
+    expect_shape("a loss", loss, ())
+    return [Spec(x.sizes, shared_dtype(FLOAT, x)) for x in (loss, *wrt)][1:]
+
+
+# A dense gradient for each of `wrt`; zeros where the loss does not depend on it.
+define("gradients", _gradients)
+
+
+def _item(results: Tensor, *, position: int) -> Spec:
+    if results.parts is None or position >= len(results.parts):
+        raise ShapeError(f"{results!r} has no result {position}")
+    return results.parts[position]
+
+
+define("item", _item, attrs={"position": natural})
+
+# Shapes cannot show that a foreign function keeps rows apart: `tf.sort(x, axis=0)` keeps them
+# all. So only the functions named here are trusted to.
+_ELEMENTWISE = {
+    *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cosh", "sinh", "tan", "erfc"),
+    *("digamma", "lgamma", "log_sigmoid", "reciprocal", "rint", "round", "is_inf", "logical_xor"),
+    *("divide_no_nan", "multiply_no_nan", "xdivy", "xlog1py", "xlogy"),
+    "weighted_cross_entropy_with_logits_v2",
+}
+# These have the batch on the first axis of their first so many inputs.
+_BATCH_FIRST = {
+    **dict.fromkeys(("conv1d", "conv2d", "conv3d", "depthwise_conv2d", "separable_conv2d"), 1),
+    **{f"{kind}_pool{rank}d": 1 for kind in ("max", "avg") for rank in (1, 2, 3)},
+    **dict.fromkeys(("resize_images_v2", "top_k"), 1),
+    "sparse_softmax_cross_entropy_with_logits": 2,
+}
+
+
+def _opaque(
+    *inputs: Tensor, label: str, call: Any, infer: Callable[[list[Spec]], Sequence[Spec]]
+) -> list[Spec]:
+    found = infer([tensor.spec for tensor in inputs])
+    if label.rpartition(".")[2] in _ELEMENTWISE:
+        carried = broadcast_sizes(*(x.sizes for x in inputs))
+    else:
+        carried = inputs[0].sizes[:1] if _batched_inputs(inputs, label, call) else ()
+
+    def identified(spec: Spec) -> Spec:
+        pairs = zip(spec.shape, carried, strict=False)
+        head = [its if n is None and known(its) is None else n for n, its in pairs]
+        return Spec([*head, *spec.shape[len(head) :]], spec.dtype)
+
+    return list(map(identified, found))
+
+
+def _batched_inputs(inputs: tuple[Tensor, ...], label: str, call: Any) -> int:
+    name = label.rpartition(".")[2]
+    # With one axis less, these two work along the first.
+    too_flat = inputs[0].ndim < {"top_k": 2, "resize_images_v2": 4}.get(name, 1)
+    if name == "pad":
+        return int(call.leaves_first_axis_unpadded)
+    return 0 if too_flat else _BATCH_FIRST.get(name, 0)
+
+
+def _opaque_rows(
+    node: Tensor, *inputs: Tensor, label: str, call: Any, **_: Any
+) -> Signature | None:
+    ranks = [len(spec.shape) for spec in node.parts or ()]
+    if label.rpartition(".")[2] in _ELEMENTWISE:
+        return Signature([range(-x.ndim, 0) for x in inputs], [range(-n, 0) for n in ranks])
+    if not (count := _batched_inputs(inputs, label, call)):
+        return None
+    labels = [only(x.ndim, 0 if i < count else None) for i, x in enumerate(inputs)]
+    return Signature(labels, [only(rank, 0) for rank in ranks])
+
+
+# `call(*inputs)` on TensorFlow tensors. Other engines refuse it by `label`.
+define(
+    "opaque", _opaque, attrs={"label": bool, "call": callable, "infer": callable}, rows=_opaque_rows
+)

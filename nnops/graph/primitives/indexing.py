@@ -1,0 +1,157 @@
+"""Primitives that select, join and pad."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nnops.errors import OutOfRangeError, ShapeError
+from nnops.graph.primitives.checks import (
+    ANY,
+    INTEGER,
+    all_but,
+    at_least,
+    expect_axes,
+    natural,
+    optional,
+    shared_dtype,
+    tuple_of,
+)
+from nnops.graph.primitives.reductions import rows_along
+from nnops.graph.registry import Signature, define
+from nnops.graph.sizes import Dim, Size, maximum, minimum
+from nnops.graph.spec import Spec, compatible
+from nnops.graph.tensor import Tensor
+
+Slice = tuple[int | None, int | None, int | None]
+Entries = Sequence[int | Slice | None]
+Widths = tuple[tuple[int, int], ...]
+
+_position = optional(at_least(-(2**63) + 1))
+
+
+def _entry(value: Any) -> bool:
+    return _position(value) or (tuple_of(_position, 3)(value) and value[2] != 0)
+
+
+def as_index(entries: Entries) -> tuple[Any, ...]:
+    """The entries as a Python index."""
+    return tuple(slice(*entry) if isinstance(entry, tuple) else entry for entry in entries)
+
+
+def is_whole(entry: int | Slice | None) -> bool:
+    return isinstance(entry, tuple) and not entry[0] and entry[1] is None and entry[2] in (None, 1)
+
+
+def slice_range(entry: Slice, length: Dim) -> tuple[Dim, Dim]:
+    """The first position that a slice selects, and how many it selects."""
+    step = entry[2] or 1
+    low, high = (0, length) if step > 0 else (-1, length - 1)
+    start, stop = (
+        default if at is None else minimum(at, high) if at >= 0 else maximum(length + at, low)
+        for at, default in zip(entry, (low, high) if step > 0 else (high, low), strict=False)
+    )
+    distance = stop - start if step > 0 else start - stop
+    if entry[:2] == (None, None) or is_whole(entry):
+        distance = length  # which may be a size that is not known to be natural
+    elif isinstance(length, Size):
+        distance = maximum(Size({}) + distance, 0)
+    else:
+        distance = maximum(distance, 0)
+    return start, (distance + (abs(step) - 1)) // abs(step)
+
+
+def _index(x: Tensor, *, entries: Entries) -> Spec:
+    if len(entries) - entries.count(None) != x.ndim:
+        raise OutOfRangeError(f"needs one entry for each axis of shape {x.shape}")
+    lengths = iter(x.sizes)
+    shape: list[Dim] = []
+    for entry in entries:
+        length = 1 if entry is None else next(lengths)
+        if not isinstance(entry, int):
+            shape.append(1 if entry is None else slice_range(entry, length)[1])
+        elif isinstance(length, int) and not -length <= entry < length:
+            raise OutOfRangeError(f"{entry} is out of range for an axis of shape {x.shape}")
+    return Spec(shape, x.dtype)
+
+
+def _index_rows(node: Tensor, x: Tensor, *, entries: Entries) -> Signature:
+    labelled = [(entry, i if is_whole(entry) else None) for i, entry in enumerate(entries)]
+    return Signature(
+        [[label for entry, label in labelled if entry is not None]],
+        [[label for entry, label in labelled if not isinstance(entry, int)]],
+    )
+
+
+# NumPy's basic indexing. An entry is an integer, (start, stop, step), or None for a new axis.
+define(
+    "index",
+    _index,
+    attrs={"entries": tuple_of(_entry)},
+    rows=_index_rows,
+    on_sizes=lambda x, *, entries: x[as_index(entries)],
+)
+
+
+def _take(x: Tensor, indices: Tensor, *, axis: int) -> Spec:
+    expect_axes(x, axis)
+    shared_dtype(INTEGER, indices)
+    return Spec((*x.sizes[:axis], *indices.sizes, *x.sizes[axis + 1 :]), x.dtype)
+
+
+def _take_rows(node: Tensor, x: Tensor, indices: Tensor, *, axis: int) -> Signature:
+    source, chosen = all_but(x, [axis]), range(-indices.ndim, 0)
+    return Signature([source, chosen], [[*source[:axis], *chosen, *source[axis + 1 :]]])
+
+
+def index_error(index: int, size: int) -> OutOfRangeError:
+    reason = f"{index} is out of range for an axis of size {size}"
+    return OutOfRangeError(reason, primitive="take", size=size)
+
+
+def check_indices(extremes: Sequence[int], size: int) -> None:
+    for index in extremes:
+        if not 0 <= index < size:
+            raise index_error(index, size)
+
+
+# An index outside 0 .. n-1 is an error.
+define("take", _take, attrs={"axis": natural}, rows=_take_rows)
+
+
+def _concatenate(first: Tensor, *rest: Tensor, axis: int) -> Spec:
+    expect_axes(first, axis)
+    shape = list(first.sizes)
+    for part in rest:
+        others = [None if i == axis or isinstance(n, Size) else n for i, n in enumerate(shape)]
+        if not compatible(part.shape, others):
+            raise ShapeError(f"cannot join shapes {first.shape} and {part.shape} on axis {axis}")
+        shape = [
+            mine + its if i == axis else its if isinstance(its, int) else mine
+            for i, (mine, its) in enumerate(zip(shape, part.sizes, strict=True))
+        ]
+    return Spec(shape, shared_dtype(ANY, first, *rest))
+
+
+define(
+    "concatenate",
+    _concatenate,
+    attrs={"axis": natural},
+    rows=rows_along,
+    on_sizes=lambda *parts, axis: np.concatenate(parts, axis),
+)
+
+
+def _pad(x: Tensor, *, widths: Widths) -> Spec:
+    if len(widths) != x.ndim:
+        raise ShapeError(f"needs a pair of widths for each axis of shape {x.shape}, got {widths}")
+    return Spec([n + sum(pair) for n, pair in zip(x.sizes, widths, strict=True)], x.dtype)
+
+
+def _pad_rows(node: Tensor, x: Tensor, *, widths: Widths) -> Signature:
+    labels = all_but(x, [axis for axis, pair in enumerate(widths) if any(pair)])
+    return Signature([labels], [labels])
+
+
+# With zeros.
+define("pad", _pad, attrs={"widths": tuple_of(tuple_of(natural, 2))}, rows=_pad_rows)

@@ -1,0 +1,214 @@
+"""At least one case for each primitive, with its value from NumPy, SciPy or cuDNN."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from support import cudnn_cases, randn
+
+from nnops import backend as K
+from nnops.graph import apply, items
+
+
+@dataclass
+class Case:
+    name: str
+    build: Callable  # tensors -> a tensor or a list of them
+    expected: Callable  # arrays -> the same
+    arrays: tuple
+    known_axes: int = 0  # so many last axes of each input have known sizes
+
+    def placeholders(self, dtype="float32"):
+        return [
+            K.placeholder(
+                [n if a.ndim - i <= self.known_axes else None for i, n in enumerate(a.shape)],
+                dtype if a.dtype.kind == "f" else a.dtype,
+            )
+            for a in self.arrays
+        ]
+
+    def outputs(self, inputs):
+        found = self.build(*inputs)
+        return found if isinstance(found, list) else [found]
+
+    def check(self, found):
+        wanted = self.expected(
+            *(a.astype(float) if a.dtype.kind == "f" else a for a in self.arrays)
+        )
+        for ours, theirs in zip(
+            found, wanted if isinstance(wanted, list) else [wanted], strict=True
+        ):
+            theirs = np.asarray(theirs)
+            assert (ours.shape, ours.dtype.kind) == (theirs.shape, theirs.dtype.kind)
+            np.testing.assert_allclose(
+                ours, theirs, rtol=3e-5, atol=3e-5 if self.known_axes else 1e-6
+            )
+
+
+CASES = []
+
+
+def case(name, expected, *arrays, build=None, known_axes=0, **attrs):
+    primitive = name.split()[0]
+    build = build or (lambda *inputs: apply(primitive, *inputs, **attrs))
+    CASES.append(Case(name, build, expected, tuple(map(np.asarray, arrays)), known_axes))
+
+
+X, ROW, COLUMN = randn(3, 4), randn(4, seed=1), randn(3, 1, seed=2)
+CUBE, IMAGE = randn(2, 3, 4, seed=3), randn(2, 7, 6, 3, seed=4)
+POSITIVE = abs(X) + 0.5
+WHOLE, DIVISOR = np.array([[7, -7, 0], [-(2**31), 5, -2]], "i4"), np.array([3, 2, -4], "i4")
+
+for name in ("exp", "expm1", "tanh", "sin", "cos", "floor", "negative", "abs", "sign"):
+    case(name, getattr(np, name), X)
+for name in ("log", "log1p", "sqrt"):
+    case(name, getattr(np, name), POSITIVE)
+case(
+    "expm1 near zero",
+    lambda x: np.expm1(x * 1e-9) * 1e9,
+    X,
+    build=lambda x: K.expm1(x * 1e-9) * 1e9,
+)
+case(
+    "log1p near zero",
+    lambda x: np.log1p(x * 1e-9) * 1e9,
+    X,
+    build=lambda x: K.log1p(x * 1e-9) * 1e9,
+)
+case("round", np.rint, X * 3)
+case("sigmoid", lambda x: 1 / (1 + np.exp(-x)), X)
+case("erf", np.vectorize(math.erf), X)
+case("relu", lambda x: np.maximum(x, 0), X)
+case("relu of integers", lambda x: np.maximum(x, 0), WHOLE)
+case("identity", lambda x: x, X)
+case("stop_gradient", lambda x: x, X)
+for name in ("add", "subtract", "multiply", "divide", "floor_divide", "mod", "maximum", "minimum"):
+    case(name, getattr(np, name), X, ROW)
+    case(f"{name} of a column and a row", getattr(np, name), COLUMN, ROW[None])
+for name in ("floor_divide", "mod", "maximum", "minimum"):
+    case(f"{name} of integers", getattr(np, name), WHOLE, DIVISOR)
+case("power", np.power, POSITIVE, ROW)
+for name in ("less", "less_equal", "equal"):
+    case(name, getattr(np, name), X.round(), ROW.round())
+case("and", np.logical_and, X > 0, ROW > 0)
+case("or", np.logical_or, X > 0, ROW > 0)
+case("not", np.logical_not, X > 0)
+case("where", np.where, COLUMN > 0, X, ROW)
+case("cast to integers", lambda x: x.astype("i4"), X * 3, dtype="int32")
+case("cast to booleans", lambda x: x != 0, WHOLE, dtype="bool")
+case("cast to floats", lambda x: x.astype(float), DIVISOR, dtype="float32")
+
+for name in ("sum", "max", "min"):
+    reduce = getattr(np, name)
+    case(name, lambda x, f=reduce: f(x, (0, 2)), CUBE, axes=(0, 2), keepdims=False)
+    case(f"{name} kept", lambda x, f=reduce: f(x, 1, keepdims=True), CUBE, axes=(1,), keepdims=True)
+case("argmax", lambda x: x.argmax(1), CUBE, axis=1)
+case("cumsum", lambda x: x.cumsum(1), CUBE, axis=1)
+case("cumsum reversed", lambda x: x[:, ::-1].cumsum(1)[:, ::-1], CUBE, axis=1, reverse=True)
+case("softmax", lambda x: np.exp(x) / np.exp(x).sum(-1, keepdims=True), CUBE)
+case("log_softmax", lambda x: x - np.log(np.exp(x).sum(-1, keepdims=True)), CUBE)
+
+case("size", lambda x: x.shape[1], X, axis=1)
+case("arange", np.arange, np.int64(5))
+case("arange of nothing", np.arange, np.int64(-2))
+case("reshape", lambda x, n: x.reshape(n, -1, 2), CUBE, np.int64(3), shape=(None, -1, 2))
+case(
+    "broadcast_to",
+    lambda x, n: np.broadcast_to(x, (2, 3, n)),
+    COLUMN,
+    np.int64(5),
+    shape=(2, 3, None),
+)
+case("transpose", lambda x: x.transpose(2, 0, 1), CUBE, axes=(2, 0, 1))
+case("concatenate", lambda *parts: np.concatenate(parts, 1), X, COLUMN, X + 1, axis=1)
+case(
+    "index",
+    lambda x: x[-1, None, 1:, ::-2],
+    CUBE,
+    entries=(-1, None, (1, None, None), (None, None, -2)),
+)
+case("take", lambda x, at: x[:, at], CUBE, [[2, 0], [2, 2]], axis=1)
+case("pad", lambda x: np.pad(x, ((1, 0), (2, 3))), X, widths=((1, 0), (2, 3)))
+
+case("matmul", np.matmul, X, X.T + 1)
+case("matmul of a batch", np.matmul, CUBE, X.T)
+case("matmul broadcast", np.matmul, randn(2, 1, 3, 4), randn(3, 4, 2, seed=1))
+
+
+def windows(x, spans, strides, pads, fill=0.0):
+    padded = np.pad(x, [(0, 0), *pads, (0, 0)], constant_values=fill)
+    return sliding_window_view(padded, spans, (1, 2))[:, :: strides[0], :: strides[1]]
+
+
+def convolve(x, kernel, pads):
+    """With strides (2, 1) and dilation (1, 2)."""
+    return np.einsum("bhwiyx,yxio->bhwo", windows(x, (3, 3), (2, 1), pads)[..., ::2], kernel)
+
+
+def convolve_transposed(y, kernel, pads):
+    """As the adjoint of `convolve`, whose matrix is found from each single pixel."""
+    pixels = np.eye(IMAGE[0].size).reshape(-1, *IMAGE.shape[1:])
+    return np.einsum("bhwo,phwo->bp", y, convolve(pixels, kernel, pads)).reshape(IMAGE.shape)
+
+
+KERNEL = randn(3, 2, 3, 4, seed=5)
+for padding, pads in ("valid", [(0, 0), (0, 0)]), ("same", [(1, 1), (1, 1)]):
+    attrs = {"strides": (2, 1), "padding": padding, "dilation": (1, 2)}
+
+    def with_known_kernel(primitive, attrs=attrs, **more):
+        return lambda x, k: apply(primitive, x, K.reshape(k, KERNEL.shape), **attrs, **more)
+
+    case(
+        f"conv {padding}",
+        lambda x, k, pads=pads: convolve(x, k, pads),
+        *(IMAGE, KERNEL),
+        build=with_known_kernel("conv"),
+        known_axes=1,
+    )
+    case(
+        f"conv_transpose {padding}",
+        lambda y, k, pads=pads: convolve_transposed(y, k, pads),
+        *(convolve(IMAGE, KERNEL, pads).astype("f4") / 4, KERNEL),
+        build=with_known_kernel("conv_transpose", size=(7, 6)),
+        known_axes=1,
+    )
+    for mode, reduce in ("max", np.nanmax), ("avg", np.nanmean):
+        case(
+            f"pool {mode} {padding}",
+            lambda x, f=reduce, pads=pads: f(windows(x, (3, 3), (2, 1), pads, np.nan), (4, 5)),
+            IMAGE,
+            **{"window": (3, 3), "strides": (2, 1), "padding": padding, "mode": mode},
+        )
+
+for name in ("lstm-2-bi-ragged", "gru-1-uni-full"):
+    (mode, layers, ways, _), given = name.split("-"), cudnn_cases()[name]
+    attrs = {"mode": mode, "layers": int(layers), "units": given["h"].shape[2]}
+    case(
+        f"rnn {name}",
+        lambda *_, given=given: [given[key] for key in ("y", "h", "c") if key in given],
+        *(given[key] for key in ("x", "params", "h0", "c0", "lengths") if key in given),
+        build=lambda *inputs, attrs=attrs | {"bidirectional": ways == "bi"}: items(
+            apply("rnn", *inputs, **attrs)
+        ),
+        known_axes=1,
+    )
+case("carry kept", lambda kept, fresh: kept, X, X + 1, axis=0)
+case("carry fresh", lambda kept, fresh: fresh, X[:0], X + 1, axis=0)
+
+
+def moments(draw):
+    """The mean and the variance of many draws, to one decimal."""
+    return lambda x: (lambda d: K.round(K.stack([K.mean(d), K.var(d)]), 1))(
+        draw((K.shape(x)[0], 20000))
+    )
+
+
+case("random uniform", lambda x: [np.array([0.5, 0.1])], X, build=moments(K.random_uniform))
+case("random normal", lambda x: [np.array([0.0, 1.0])], X, build=moments(K.random_normal))
+case("by_mode", lambda a, b: b, X, X + 1)
+case("update", lambda x: x, X, build=lambda x: K.with_updates(x, {(n := K.variable(0)): n + 1}))
+
+# These have no value that every engine and ONNX could give.
+NOT_PORTABLE = {"gradients", "opaque"}
