@@ -112,7 +112,10 @@ class Optimizer:
                 "give variables a role such as K.role.Weight, or list them"
             )
         clipped = self._clip(gradients(loss, trained))
-        rules = functools.cache(lambda dtype: self._rule(cast(self.lr, dtype)))
+        rate = add_roles(
+            E.identity(self.lr), LearningRate
+        )  # so that the loop can find its schedule
+        rules = functools.cache(lambda dtype: self._rule(cast(rate, dtype)))
         updates = Updates([(self.step, self.step + 1)])
         for parameter, gradient in zip(trained, clipped, strict=True):
             new, slot_updates = rules(parameter.dtype)(parameter, gradient)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 from nnops import kernels, settings
+from nnops.engines import forking
 from nnops.engines.base import Engine, Executable
 from nnops.errors import EngineError, FallbackWarning, MissingPackageError, import_optional
 from nnops.graph import Program
@@ -75,9 +76,13 @@ def _able_frameworks(program: Program) -> Iterator[str]:
 
 
 def _load(name: str) -> Engine:
+    if name == "tensorflow":
+        forking.check_tensorflow()
     if name in _FRAMEWORKS:
         with _quiet_start() if name == "tensorflow" else nullcontext():
             import_optional(name, f"the {name} engine", _FRAMEWORKS[name])
+    if name == "torch":
+        forking.limit_torch()
     return importlib.import_module(f"nnops.engines.{name}.executable")
 
 

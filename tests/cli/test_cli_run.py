@@ -99,6 +99,30 @@ def test_rows_that_depend_on_each_other_are_not_cut(nnops_command, function):
     assert_same_bits(np.load("y.npy"), y)
 
 
+def count(x):
+    return K.cast(K.shape(x)[0], "float32")
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x: x / count(x), "its size uses the number of rows"),
+        (lambda x: x + K.cast(K.arange(K.shape(x)[0]), "float32")[:, None], "numbers the rows"),
+        (lambda x: K.reshape(x.T, K.shape(x)), "its reshape combines"),
+        (lambda x: x[K.cast(x[:, 0] > 0, "int64")], "axis 0"),
+        (
+            lambda x: K.take(K.flatten(x), K.arange(K.shape(x)[0]) * 3 - 1)[:, None] + x,
+            "its take reads from other rows",
+        ),
+    ],
+)
+def test_batches_never_change_a_result_in_silence(nnops_command, function, reason):
+    x = K.placeholder((None, 3))
+    save(N.Model(x, K.softmax(function(x))), X[:, 0])
+    assert reason in nnops_command("run m x.npy -o y.npy --batch-size 2", status=2).err
+    assert not Path("y.npy").exists()
+
+
 def test_an_op_that_takes_one_batch_size(nnops_command):
     x = K.placeholder((2, 5, 3))
     N.serialize(N.Model(x, x * 2), "m")

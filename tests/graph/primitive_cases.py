@@ -42,6 +42,7 @@ class Case:
         ):
             theirs = np.asarray(theirs)
             assert (ours.shape, ours.dtype.kind) == (theirs.shape, theirs.dtype.kind)
+            assert ours.dtype.kind == "f" or np.array_equal(ours, theirs)
             np.testing.assert_allclose(
                 ours, theirs, rtol=3e-5, atol=3e-5 if self.known_axes else 1e-6
             )
@@ -89,6 +90,14 @@ for name in ("add", "subtract", "multiply", "divide", "floor_divide", "mod", "ma
     case(f"{name} of a column and a row", getattr(np, name), COLUMN, ROW[None])
 for name in ("floor_divide", "mod", "maximum", "minimum"):
     case(f"{name} of integers", getattr(np, name), WHOLE, DIVISOR)
+for dtype in ("int32", "int64"):
+    limits = np.array([np.iinfo(dtype).min, np.iinfo(dtype).max], dtype)[:, None]
+    for name in ("floor_divide", "mod"):
+        operands = (
+            limits + np.array([[1], [0]], dtype),
+            np.array([3, -3, 1, -1, *limits[:, 0]], dtype),
+        )
+        case(f"{name} at the limits of {dtype}", getattr(np, name), *operands)
 case("power", np.power, POSITIVE, ROW)
 for name in ("less", "less_equal", "equal"):
     case(name, getattr(np, name), X.round(), ROW.round())

@@ -233,3 +233,15 @@ def test_a_refused_export_leaves_the_old_file(tmp_path):
     with pytest.raises(nnops.ArgumentError, match="lengths"):
         interop.export_onnx(op, path, lengths=True)
     assert path.read_text() == "old" and list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("time_major", [False, True])
+def test_only_the_batch_axis_of_a_state_is_called_batch(time_major):
+    x, state = K.placeholder((None, None, 4)), K.placeholder((None, None, 3))
+    y = N.GRU(3, num_layers=2, time_major=time_major)(x, h0=state)
+    model = interop.export_onnx(N.Model({"x": x, "memory": state}, y))
+    sequence, memory = (
+        [a.dim_param for a in port.type.tensor_type.shape.dim] for port in model.graph.input
+    )
+    assert sequence[:2] == (["time", "batch"] if time_major else ["batch", "time"])
+    assert memory[:2] == ["memory_axis0", "batch"]

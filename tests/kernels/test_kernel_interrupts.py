@@ -202,3 +202,21 @@ def test_an_import_on_another_thread_and_a_handler_that_forks():
     """
     printed = run_python(script, NNOPS="threads=3")
     assert printed.split() == ["RuntimeError", "300.0", "KeyboardInterrupt", "300.0"]
+
+
+def test_a_tensorflow_step_is_stopped_inside_the_kernel(monkeypatch):
+    pytest.importorskip("tensorflow")
+    x, calls, finished = K.placeholder((None, None, 1)), K.variable(0.0), []
+    dx = K.gradients(K.sum(K.cudnn_rnn(x, 1024, "lstm")[0]), x)
+    function = K.function(x, dx, updates=[(calls, calls + 1)], engine="tensorflow")
+    function(zeros(1, 1, 1))
+    real = native.rnn_backward
+
+    def backward(*arguments):
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.005)
+        finished.append(real(*arguments))
+
+    monkeypatch.setattr(native, "rnn_backward", backward)
+    with on_signal(signal.default_int_handler, 0), pytest.raises(KeyboardInterrupt):
+        function(zeros(8, 400, 1))
+    assert not finished and K.get_value(calls) == 1

@@ -1,13 +1,15 @@
 """A program compiled to one TensorFlow graph function."""
 
+import os
 import warnings
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import numpy as np
 import tensorflow as tf
 
-from nnops import settings
+from nnops import kernels, settings
+from nnops.engines import forking
 from nnops.engines.tensorflow import pool_kernel, rnn, rnn_cudnn
 from nnops.engines.tensorflow.checks import translated
 from nnops.engines.tensorflow.evaluation import step
@@ -32,13 +34,18 @@ def compile_program(program: Program, device: str) -> "GraphFunction":
 
 def limit_threads() -> None:
     """Pass a chosen thread count on. TensorFlow takes one only before it first runs."""
-    threads = settings.current().threads
-    in_force = tf.config.threading.get_intra_op_parallelism_threads() or settings.Settings().threads
+    threads, config = settings.current().threads, tf.config.threading
+    quota = settings.cpu_quota()  # which TensorFlow's own default ignores
+    if quota and quota < (os.cpu_count() or 1) and not config.get_intra_op_parallelism_threads():
+        with suppress(RuntimeError):  # It has started, and the user has asked for nothing.
+            config.set_intra_op_parallelism_threads(threads)
+            config.set_inter_op_parallelism_threads(threads)
+    in_force = config.get_intra_op_parallelism_threads() or settings.Settings().threads
     if threads == in_force:
         return
     try:
-        tf.config.threading.set_intra_op_parallelism_threads(threads)
-        tf.config.threading.set_inter_op_parallelism_threads(threads)
+        config.set_intra_op_parallelism_threads(threads)
+        config.set_inter_op_parallelism_threads(threads)
     except RuntimeError:
         warnings.warn(
             f"TensorFlow has already started with {in_force} threads, so threads={threads} "
@@ -64,15 +71,20 @@ class GraphFunction:
                 return step(program, inputs, held, rnn_choice, pool_kernel.choose(program, device))
 
         signature = [tf.TensorSpec(node.shape.as_list(), node.dtype) for node in program.inputs]
-        with tf.init_scope():
+        self._supervisor = kernels.Supervisor()
+        with tf.init_scope(), self._supervisor.tracing():
             self._function = tf.function(run, autograph=False).get_concrete_function(*signature)
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        forking.check_tensorflow()
         for variable, storage in self._storages.items():
             variable.refresh(storage)
         try:
             with nullcontext() if self._tf32 is None else rnn_cudnn.precision(self._tf32):
-                results = self._function(*map(tf.constant, arrays))
+                results = self._supervisor.run(
+                    lambda: self._function(*map(tf.constant, arrays)),
+                    sum(array.size for array in arrays),
+                )
         except tf.errors.OpError as error:
             raise translated(error) from error
         finally:

@@ -25,7 +25,7 @@ def max_pool(x: tf.Tensor, *, mode: str, **attrs: Any) -> tf.Tensor:
     y = windows.pool(x, mode=mode, **attrs)
 
     def backward(dy: tf.Tensor) -> list[tf.Tensor]:
-        gradient = functools.partial(kernels.max_pool_gradient, **attrs)
+        gradient = kernels.stoppable(functools.partial(kernels.max_pool_gradient, **attrs))
         dx = tf.numpy_function(gradient, [x, y, tf.convert_to_tensor(dy)], x.dtype, False)
         dx.set_shape(x.shape)
         return [dx]

@@ -75,4 +75,5 @@ class _Node:
 
 
 def _call(function: Callable[..., Any], inputs: list[tf.Tensor], count: int) -> list[tf.Tensor]:
-    return tf.numpy_function(function, inputs, [tf.float32] * count, stateful=False, name="rnn")
+    callback = kernels.stoppable(function)
+    return tf.numpy_function(callback, inputs, [tf.float32] * count, stateful=False, name="rnn")

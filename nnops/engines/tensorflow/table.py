@@ -88,6 +88,12 @@ def _argmax(x: tf.Tensor, *, axis: int) -> tf.Tensor:
     return tf.where(tf.reduce_any(nans, axis), tf.argmax(nans, axis), tf.argmax(x, axis))
 
 
+def _softmax(x: tf.Tensor) -> tf.Tensor:
+    y = tf.nn.softmax(x)  # which can leave finite entries in a row that has a NaN
+    total = tf.stop_gradient(tf.reduce_sum(y, -1, keepdims=True))
+    return y + tf.where(tf.math.is_nan(total), total, 0)
+
+
 def _take(x: tf.Tensor, indices: tf.Tensor, *, axis: int) -> tf.Tensor:
     indices = tf.cast(indices, tf.int64)
     taken = tf.gather(x, indices, axis=axis)
@@ -163,7 +169,7 @@ TABLE: dict[str, Callable[..., Any]] = {
     "min": _extreme(tf.reduce_min),
     "argmax": _argmax,
     "cumsum": tf.cumsum,
-    "softmax": tf.nn.softmax,
+    "softmax": _softmax,
     "log_softmax": tf.nn.log_softmax,
     "size": _size,
     "arange": lambda count: tf.range(tf.maximum(count, 0)),

@@ -1,6 +1,7 @@
 """Convolution and pooling in TensorFlow."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -88,5 +89,16 @@ def conv_transpose(
 
 
 def pool(x: tf.Tensor, *, window: Pair, strides: Pair, padding: str, mode: str) -> tf.Tensor:
-    function = tf.nn.max_pool2d if mode == "max" else tf.nn.avg_pool2d
-    return function(_with_room(x, window, padding), window, strides, padding.upper())
+    x, options = _with_room(x, window, padding), (window, strides, padding.upper())
+    if mode == "avg":
+        return tf.nn.avg_pool2d(x, *options)
+    y, frozen = tf.nn.max_pool2d(x, *options), tf.stop_gradient(x)
+
+    def missed() -> tf.Tensor:
+        """What to add where TensorFlow has passed over a NaN, or over nothing but -inf."""
+        kinds = tf.where(tf.math.is_nan(frozen), 2.0, tf.cast(frozen > -math.inf, tf.float32))
+        worst = tf.cast(tf.nn.max_pool2d(kinds, *options), tf.int32)
+        return tf.gather(tf.constant([-math.inf, 0, math.nan], x.dtype), worst)
+
+    is_ordinary = tf.reduce_sum(frozen) > -math.inf
+    return y + tf.stop_gradient(tf.cond(is_ordinary, lambda: tf.zeros([1] * 4, x.dtype), missed))

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 import torch
 
 from nnops import settings
+from nnops.engines import forking
 
 _PRODUCTS = ("matmul", "conv", "rnn")
 # The public `torch.backends.mkldnn.fp32_precision` writes the generic switch, not the backend's.
@@ -57,6 +58,7 @@ def _repeatable_cpu() -> Iterator[None]:
         threads = min(old, settings.cpu_quota() or old)
     # `torch.set_float32_matmul_precision` also reaches CPUs that have bfloat16 or TF32.
     with _precision("mkldnn", "ieee"), ExitStack() as stack:
+        threads = 1 if forking.has_lost_threads("torch") else threads
         if threads != old:
             stack.callback(torch.set_num_threads, old)
             torch.set_num_threads(threads)

@@ -30,6 +30,14 @@ def _no_windows(
     return x.new_zeros(len(x), *(geometry.window_count(*axis, padding) for axis in axes), channels)
 
 
+def _filters(kernel: torch.Tensor) -> torch.Tensor:
+    # PyTorch guesses a layout from the strides, and its gradient fails if an axis of 1 misleads it.
+    filters = kernel.permute(3, 2, 0, 1)
+    return (
+        filters.clone(memory_format=torch.contiguous_format) if 1 in kernel.shape[2:] else filters
+    )
+
+
 def conv(
     x: torch.Tensor, kernel: torch.Tensor, *, strides: Pair, padding: str, dilation: Pair
 ) -> torch.Tensor:
@@ -40,7 +48,7 @@ def conv(
     # The convolution adds equal margins itself, without a copy.
     image = _padded(x.permute(0, 3, 1, 2), [(0, after - before) for before, after in margins])
     equal = [before for before, _ in margins]
-    y = functional.conv2d(image, kernel.permute(3, 2, 0, 1), None, strides, equal, dilation)
+    y = functional.conv2d(image, _filters(kernel), None, strides, equal, dilation)
     return y.permute(0, 2, 3, 1)
 
 
@@ -61,7 +69,7 @@ def conv_transpose(
     if 0 in x.shape[1:3]:
         return x.new_zeros(len(x), *sizes, kernel.shape[2])
     y = functional.conv_transpose2d(
-        x.permute(0, 3, 1, 2), kernel.permute(3, 2, 0, 1), stride=strides, dilation=dilation
+        x.permute(0, 3, 1, 2), _filters(kernel), stride=strides, dilation=dilation
     )
     return _padded(y, margins).permute(0, 2, 3, 1)
 

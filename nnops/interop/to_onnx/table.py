@@ -62,9 +62,14 @@ def _relu(b: Builder, node: Tensor, x: str) -> str:
     return b.op("Relu", x) if node.dtype.kind == "f" else b.op("Max", x, _scalar(node, 0))
 
 
+def _safe_divisor(b: Builder, node: Tensor, y: str) -> str:
+    """With 1 for -1, since dividing the lowest integer by that would stop the process."""
+    return b.op("Where", b.op("Equal", y, _scalar(node, -1)), _scalar(node, 1), y)
+
+
 def _mod(b: Builder, node: Tensor, x: str, y: str) -> str:
     if node.dtype.kind != "f":
-        return b.op("Mod", x, y)
+        return b.op("Mod", x, _safe_divisor(b, node, y))
     # For floats ONNX has only C's fmod, which takes the dividend's sign.
     rest = b.op("Mod", x, y, fmod=1)
     opposed = b.op("Less", b.op("Mul", b.op("Sign", rest), b.op("Sign", y)), _scalar(node, 0))
@@ -72,11 +77,16 @@ def _mod(b: Builder, node: Tensor, x: str, y: str) -> str:
 
 
 def _floor_divide(b: Builder, node: Tensor, x: str, y: str) -> str:
-    quotient = b.op("Div", b.op("Sub", x, _mod(b, node, x, y)), y)
-    if node.dtype.kind != "f":
-        return quotient
-    by_zero = b.op("Equal", y, _scalar(node, 0))
-    return b.op("Where", by_zero, b.op("Div", x, y), b.op("Round", quotient))
+    zero, rest = _scalar(node, 0), _mod(b, node, x, y)
+    if node.dtype.kind == "f":
+        quotient = b.op("Round", b.op("Div", b.op("Sub", x, rest), y))
+        return b.op("Where", b.op("Equal", y, zero), b.op("Div", x, y), quotient)
+    # `Div` rounds toward zero, and `x - rest` can overflow.
+    is_negative = b.op("Xor", b.op("Less", x, zero), b.op("Less", y, zero))
+    rounded_up = b.op("And", is_negative, b.op("Not", b.op("Equal", rest, zero)))
+    quotient = b.op("Div", x, _safe_divisor(b, node, y))
+    floored = b.op("Sub", quotient, b.cast(rounded_up, zero.dtype))
+    return b.op("Where", b.op("Equal", y, _scalar(node, -1)), b.op("Neg", x), floored)
 
 
 def _reduction(op_type: str) -> Row:
