@@ -54,7 +54,7 @@ SHARED = {
     "mask": lambda m, a, b: a * (m.floor(b) != 0) + m.where(m.floor(B) == m.floor(a), a, b),
     "whole_power": lambda m, a, b: (m.argmax(a, 2) + 30) ** 11,
     "logarithms": lambda m, a, b: m.log2(abs(a)) + m.log10(abs(b)),
-    "keywords": lambda m, a, b: m.clip(a, max=0.5) + m.round(b, 1) + m.std(a, axis=0, ddof=1),
+    "keywords": lambda m, a, b: m.clip(a, None, 0.5) + m.round(b, 1) + m.std(a, axis=0, ddof=1),
     "kept_argmax": lambda m, a, b: m.argmax(a, 1, keepdims=True) + m.argmin(b, keepdims=True),
     "nan_in_argmax": lambda m, a, b: m.argmax(m.log(a + 1), 2) * 9 + m.argmin(m.log(a + 1), 2),
     "floor_of_a_tenth": lambda m, a, b: m.floor(a * 3) // 0.1 + m.floor(b * 3) // -0.1,

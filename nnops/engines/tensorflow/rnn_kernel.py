@@ -1,5 +1,6 @@
 """The recurrence in the C kernel, as one TensorFlow node whose gradient is a second one."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -75,5 +76,8 @@ class _Node:
 
 
 def _call(function: Callable[..., Any], inputs: list[tf.Tensor], count: int) -> list[tf.Tensor]:
-    callback = kernels.stoppable(function)
+    # TensorFlow 2.20 keeps a callback as long as the process, and this one refers to its graph.
+    tf.compat.v1.get_default_graph().add_to_collection("nnops/callbacks", function)
+    weak = weakref.proxy(function)
+    callback = kernels.stoppable(lambda *arrays: weak(*arrays))
     return tf.numpy_function(callback, inputs, [tf.float32] * count, stateful=False, name="rnn")
