@@ -56,14 +56,14 @@ def cudnn_rnn(
                 weights, biases = rnn_params.make_variables(slots, glorot, 0.0, x.dtype)
             else:
                 weights, biases = rnn_params.cudnn_to_params(flat, *sizes)
-            stack = Stack(mode, units, layers, bool(is_bidirectional), bool(skip_input))
+            stack = StackedRNN(mode, units, layers, bool(is_bidirectional), bool(skip_input))
             states = stack.initial_states(x, h0, c0)
             return stack.run(x, weights, biases, states, lengths, dropout, is_training, flat)
         except ShapeError as error:
             raise ShapeError(f"{name or 'cudnn_rnn'} {error}") from None
 
 
-class Stack:
+class StackedRNN:
     """The fixed sizes of a stacked RNN, and the graph that runs it."""
 
     def __init__(

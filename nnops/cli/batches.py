@@ -12,7 +12,8 @@ from nnops.graph.passes.rows import Rows, find_rows
 from nnops.graph.registry import label
 from nnops.graph.spec import INT64, as_array, floatx
 from nnops.graph.traversal import map_tensors, tensors_in
-from nnops.ops import NNOps, calling
+from nnops.module import calling, first_input
+from nnops.ops import NNOps
 
 
 class Cut(NamedTuple):
@@ -24,7 +25,7 @@ class Cut(NamedTuple):
 def arranged(op: NNOps, values: Sequence[Any]) -> Any:
     """`values` in the list or dict that `op` was built for."""
     remaining = iter(values)
-    return map_tensors(lambda _: next(remaining), op._record.input)
+    return map_tensors(lambda _: next(remaining), first_input(op))
 
 
 def find_cut(op: NNOps, specs: list[Spec], has_lengths: bool, given: int | None) -> Cut:
@@ -91,13 +92,12 @@ def _program(
     op: NNOps, specs: list[Spec], axis: int, has_lengths: bool, rows: int | None
 ) -> Program:
     inputs = []
-    for spec, built in zip(specs, tensors_in(op._record.input), strict=True):
+    for spec, built in zip(specs, tensors_in(first_input(op)), strict=True):
         shape = [rows if i == axis else n for i, n in enumerate(spec.shape)]
         keeps_dtype = built.dtype.kind == "f" or spec.dtype.kind != "f"
         inputs.append(make_placeholder(Spec(shape, built.dtype if keeps_dtype else floatx())))
     keywords = {"lengths": make_placeholder(Spec((rows,), INT64))} if has_lengths else {}
-    with calling.rehearsal():
-        outputs, _ = calling.evaluate(op, [arranged(op, inputs)], keywords, False)
+    _, outputs = calling.try_out(op, [[arranged(op, inputs)], keywords], False)
     program = lower([*inputs, *keywords.values()], tensors_in(outputs), training=False)
     # Each batch starts with no carried state.
     return program.rewritten(lambda node, new: new[1] if node.primitive == "carry" else None)

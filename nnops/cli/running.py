@@ -23,6 +23,7 @@ from nnops.cli.outputs import Sink
 from nnops.errors import ArgumentError, ShapeError
 from nnops.graph import Spec
 from nnops.graph.traversal import leaves, tensors_in
+from nnops.module import first_input
 from nnops.ops import NNOps
 from nnops.roles import CarriedState, has_roles
 
@@ -145,7 +146,7 @@ def _axis_of_rows(output: np.ndarray, rows: int, input_axis: int) -> int:
 
 
 def _check_input_count(op: NNOps, count: int) -> None:
-    built = op._record.input
+    built = first_input(op)
     if count != len(wanted := tensors_in(built)):
         shapes = [f"{x.dtype}{list(x.shape)}" for x in wanted]
         if isinstance(built, dict) and len(built) == len(wanted):

@@ -13,7 +13,9 @@ from nnops.errors import EngineError
 from nnops.graph import Spec, Tensor, Variable, lower, make_placeholder
 from nnops.graph.spec import as_dtype
 from nnops.graph.traversal import leaves, map_leaves, map_tensors, tensors_in
-from nnops.ops import NNOps, calling, structure
+from nnops.module import calling, structure
+from nnops.module.penalties import weight_penalties
+from nnops.ops import NNOps
 from nnops.roles import RandomState, has_roles
 
 
@@ -63,7 +65,7 @@ class OpLayer(keras.layers.Layer):
         arguments = [[inputs], kwargs]
         symbolic = map_leaves(lambda x: _stand_in(x) if tf.is_tensor(x) else x, arguments)
         outputs, activity = calling.evaluate(self.op, symbolic[0], symbolic[1], bool(training))
-        penalties = [term for op in structure.walk(self.op) for term in op._weight_penalties()]
+        penalties = [term for op in structure.walk(self.op) for term in weight_penalties(op)]
         penalties += [term for _, term in activity.values()]
         wanted = [*tensors_in(outputs), *penalties]
         program = lower(tensors_in(symbolic), wanted, training=bool(training))

@@ -1,21 +1,24 @@
 """An op as one program with named inputs and outputs, which is what a whole-model export needs."""
 
+import functools
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from nnops.backend.functions import peek
-from nnops.errors import ArgumentError, DTypeError, NNOpsError
+from nnops.errors import ArgumentError, DTypeError
 from nnops.graph import Program, Spec, Tensor, is_placeholder, items, lower, make_placeholder
 from nnops.graph.passes.rows import find_rows
 from nnops.graph.program import reapplied, rewrite
 from nnops.graph.spec import as_shape, is_integer
 from nnops.graph.traversal import map_tensors, post_order, tensors_in, topological_order
-from nnops.ops import Model, NNOps, calling, structure
-from nnops.ops.traced import Traced
+from nnops.module import calling, structure
+from nnops.module.capture import first_call
+from nnops.module.generalizing import keeps_meaning, loosenings, most_general
+from nnops.module.op import first_output
+from nnops.ops import Model, NNOps
 
 Axes = list[int | str]
 
@@ -52,14 +55,14 @@ def trace(op: NNOps, input_shape: Any, lengths: bool, states: bool) -> Signature
         raise DTypeError(f"expected an nnops op, got {type(op).__name__}. N.Model wraps a graph")
     if not op.is_built:
         raise ArgumentError(f"{op.name} has no weights to export yet; call it once first")
-    args, kwargs = _first_call(op)
+    args, kwargs = first_call(op)
     if lengths and "lengths" not in kwargs:
         kwargs["lengths"] = make_placeholder(Spec((None,), np.dtype(np.int32)))
     if input_shape is None:
         (args, kwargs), results = _most_general(op, [args, kwargs])
     else:
         args[0] = _reshaped(args[0], input_shape)
-        results = _evaluate(op, [args, kwargs])
+        results = calling.try_out(op, [args, kwargs], False)[1]
 
     inputs: dict[str, Tensor] = {}
     for stem, value in [*(("x", arg) for arg in args), *kwargs.items()]:
@@ -78,17 +81,6 @@ def trace(op: NNOps, input_shape: Any, lengths: bool, states: bool) -> Signature
     return Signature(program, list(inputs), list(outputs), axes, isinstance(results, dict))
 
 
-def _first_call(op: NNOps) -> list[Any]:
-    """`[args, kwargs]`, with fresh placeholders. Only a user's op can need more than its input."""
-    calls = list(op._record.signatures.values())
-    if isinstance(op, Traced):
-        calls = [variant.signature() for variant in op._traced_code.variants]
-    args, kwargs = calls[0] if calls else ([op._record.input], {})
-    if isinstance(op, Traced):  # its traces are as general as can be, so start from real sizes
-        args = [op._record.input, *args[1:]]
-    return calling.stand_ins([list(args), dict(kwargs)])
-
-
 def _reshaped(value: Any, shape: Any) -> Any:
     is_one_shape = isinstance(shape, Sequence) and all(n is None or is_integer(n) for n in shape)
     shapes = [shape] if is_one_shape else shape
@@ -100,72 +92,33 @@ def _reshaped(value: Any, shape: Any) -> Any:
     return map_tensors(lambda x: make_placeholder(Spec(as_shape(next(remaining)), x.dtype)), value)
 
 
-def _evaluate(op: NNOps, arguments: list[Any]) -> Any:
-    with calling.rehearsal():
-        return calling.evaluate(op, arguments[0], arguments[1], training=False)[0]
-
-
 def _most_general(op: NNOps, arguments: list[Any]) -> tuple[list[Any], Any]:
     """The call with as many axes left open as the op's code allows, and its results."""
-    runs_user_code = any(member._runs_user_code() for member in structure.walk(op))
-    for candidate in _loosenings(op, arguments):
-        try:
-            results = _evaluate(op, candidate)
-        except Exception:  # The code needs one of these sizes. A real fault is raised again below.
-            continue
-        if _is_sound(op, results) and (
-            not runs_user_code or _agrees(op, arguments, candidate, results)
-        ):
-            return candidate, results
-    return arguments, _evaluate(op, arguments)
-
-
-def _loosenings(op: NNOps, arguments: list[Any]) -> Iterator[list[Any]]:
     # A `Model` may have folded the sizes that its placeholders declare into its graph.
     models = [member for member in structure.walk(op) if isinstance(member, Model)]
     shapes = [spec.shape for model in models for spec in model.graph.inputs]
     pinned = {axis for shape in shapes for axis, size in enumerate(shape) if size is not None}
 
-    def loosened(x: Tensor, axes: Collection[int]) -> Tensor:
+    def free(axes: Collection[int], x: Tensor) -> set[int]:
         # The last axis holds features, except in a batch of indices.
-        count = max(x.ndim - (x.dtype.kind == "f"), 1)
-        free = set(range(count)).intersection(axes) - pinned
-        return make_placeholder(
-            Spec([None if a in free else n for a, n in enumerate(x.shape)], x.dtype)
-        )
+        return set(range(max(x.ndim - (x.dtype.kind == "f"), 1))).intersection(axes) - pinned
 
-    for axes in (range(32), (0, 1), (0,), (1,)):
-        yield map_tensors(lambda x: loosened(x, axes), arguments)  # noqa: B023
+    def attempt(looser: list[Any]) -> tuple[list[Any], Any] | None:
+        results = calling.try_out(op, looser, False)[1]
+        is_right = _is_sound(op, results) and keeps_meaning(op, looser, arguments, modes=[False])
+        return (looser, results) if is_right else None
+
+    choices = [functools.partial(free, axes) for axes in (range(32), (0, 1), (0,), (1,))]
+    found = most_general(attempt, loosenings(arguments, choices))
+    return found or (arguments, calling.try_out(op, arguments, False)[1])
 
 
 def _is_sound(op: NNOps, results: Any) -> bool:
     """Whether the results keep their ranks, and no weight matrix fixes a size that was hidden."""
     outputs = tensors_in(results)
     products = [node.inputs for node in topological_order(outputs) if node.primitive == "matmul"]
-    return [y.ndim for y in outputs] == [y.ndim for y in tensors_in(op._record.output)] and all(
+    return [y.ndim for y in outputs] == [y.ndim for y in tensors_in(first_output(op))] and all(
         (a.shape[-1] is None) == (b.shape[-2] is None) for a, b in products
-    )
-
-
-def _agrees(op: NNOps, arguments: list[Any], candidate: list[Any], results: Any) -> bool:
-    """Whether hiding sizes left the code's meaning alone; `X.shape[1] or 1` would change it."""
-    inputs, generator = tensors_in(arguments), np.random.default_rng(0)
-    batch = next((x.shape[0] for x in inputs if x.ndim), None) or 2
-    shapes = [
-        [n if n is not None else 2 if a else batch for a, n in enumerate(x.shape)] for x in inputs
-    ]
-    samples = [
-        np.asarray(generator.uniform(1, 2, s) - (x.dtype.kind != "f"), x.dtype)
-        for x, s in zip(inputs, shapes, strict=True)
-    ]
-    try:
-        expected = peek(inputs, tensors_in(_evaluate(op, arguments)), samples, training=False)[1]
-    except NNOpsError:  # These samples do not suit it, so there is nothing to compare.
-        return True
-    found = peek(tensors_in(candidate), tensors_in(results), samples, training=False)[1]
-    return len(found) == len(expected) and all(
-        a.shape == b.shape and np.allclose(a, b, equal_nan=True)
-        for a, b in zip(found, expected, strict=True)
     )
 
 

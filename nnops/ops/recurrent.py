@@ -6,7 +6,7 @@ from nnops import backend as K
 from nnops import validate
 from nnops.backend import rnn_params
 from nnops.backend.random import check_dropout_level
-from nnops.backend.rnn import Stack
+from nnops.backend.rnn import StackedRNN
 from nnops.errors import ArgumentError
 from nnops.graph import Spec, Tensor, Variable, apply
 from nnops.graph.arguments import defaults
@@ -144,7 +144,7 @@ class CudnnRNN(NNOps):
         x = x if x.shape[2] else K.reshape(x, (*K.shape(x)[:2], width))
         x = K.reverse_sequence(x, lengths) if self.go_backwards else x
 
-        stack = Stack(
+        stack = StackedRNN(
             self.rnn_mode, self.num_units, self.num_layers, self.is_bidirectional, self.skip_input
         )
         biases = self.biases or [K.zeros(self.num_units, x.dtype)] * len(self._slots()[1])
@@ -160,7 +160,7 @@ class CudnnRNN(NNOps):
             results = [K.with_updates(result, self._carrying(last)) for result in results]
         return tuple(results) if self.return_states else results[0]
 
-    def _first_states(self, stack: Stack, x: Tensor, h0: Any, c0: Any) -> list[Tensor]:
+    def _first_states(self, stack: StackedRNN, x: Tensor, h0: Any, c0: Any) -> list[Tensor]:
         given = {"h": h0, "c": c0}
         chosen = [
             self.config.get(f"{n}0") if state is None else state for n, state in given.items()
