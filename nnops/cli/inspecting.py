@@ -21,7 +21,7 @@ from nnops.cli.outline import (
     tag_of,
 )
 from nnops.cli.terminal import Report, brief, counted, say, size
-from nnops.ops.codec import decode_spec, expect
+from nnops.module.codec import decode_spec, expect
 from nnops.roles import Parameter
 
 _DATA_SHOWN = 20

@@ -9,7 +9,7 @@ from nnops.archive.reader import Reader
 from nnops.archive.source import Source
 from nnops.cli.outline import joined
 from nnops.errors import ArgumentError
-from nnops.ops import NNOps
+from nnops.module import NNOps, type_name
 
 
 def silenced() -> AbstractContextManager[io.StringIO]:
@@ -31,7 +31,7 @@ def load_op(path: Path, place: str | None, allow_pickle: bool) -> NNOps:
         place = next(iter(ops))
     if place not in ops:
         fault = f"holds {len(ops)} ops" if place is None else f"holds no op at {place!r}"
-        choices = ", ".join(f"{at!r} ({op._type_name})" for at, op in list(ops.items())[:20])
+        choices = ", ".join(f"{at!r} ({type_name(op)})" for at, op in list(ops.items())[:20])
         remedy = "it is one op, so drop --op" if root is ops.get("") else f"--op takes {choices}"
         raise ArgumentError(f"{path} {fault}; {remedy}")
     if not ops[place].is_built:
