@@ -33,12 +33,8 @@ def check_requirements(manifest: dict[str, Any]) -> None:
     """Refuse a file that asks for something that this release does not know."""
     entries = (*BUILT_IN.values(), *OPTIMIZERS.values())
     known = manifests.FEATURES.union(*(entry.features(entry.added) for entry in entries))
+    known |= {f"{name}.{key}" for name, record in PRIMITIVES.items() for key in record.defaults}
     unknown = [f"the feature {name!r}" for name in manifest["requires"] if name not in known]
-    unknown += [
-        f"version {version} of the primitive {name!r}"
-        for name, version in manifest["primitives"].items()
-        if name not in PRIMITIVES or PRIMITIVES[name].version != version
-    ]
     if manifest["arithmetic"] != kernels.ARITHMETIC_VERSION:
         unknown.append(f"version {manifest['arithmetic']} of the exact arithmetic")
     if unknown:
@@ -107,7 +103,8 @@ class Reader:
         self._lazy: list[Variable] = []
         self._roles = RoleReader()
         self._padding = 0
-        self.decode = Decoder(self._fetch, False, limits.Collisions().add)
+        versions = source.manifest["primitives"]
+        self.decode = Decoder(self._fetch, versions, False, limits.Collisions().add)
 
     def read(self, force: bool, with_witness: bool = False, with_training: bool = False) -> Saved:
         """What was saved. With `force`, every tensor has been read and checked."""
@@ -137,15 +134,12 @@ class Reader:
             if entry["kind"] not in kinds:
                 raise ArchiveError(f"objects of the kind {entry['kind']!r} are unknown")
             self._objects.append(kinds[entry["kind"]](entry))
-        saved = Saved(
+        return Saved(
             self.decode(manifest["root"]),
             expect_each(self.decode(manifest["extras"]), Variable, "the extras"),
             self._witness(manifest["witness"]) if with_witness and manifest["witness"] else None,
             self.decode(manifest.get("training")) if with_training else None,
         )
-        if unlisted := sorted(self.decode.primitives - manifest["primitives"].keys()):
-            raise ArchiveError(f"it gives no version for the primitive {unlisted[0]!r}")
-        return saved
 
     def _witness(self, entry: dict[str, Any]) -> Witness:
         return Witness(

@@ -78,7 +78,7 @@ class Writer:
                 **({} if training is None else {"training": self._encode(training, "/training")}),
                 "witness": witness and self._witness(witness),
             }
-            features = self._features | ({"traces"} if self._encode.has_traces else set())
+            features = self._features | self._encode.features
             return {
                 "format": FORMAT,
                 "requires": sorted(features),

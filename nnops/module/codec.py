@@ -53,7 +53,7 @@ class Encoder:
         self._store = store
         self._depth = 0
         self.primitives: dict[str, int] = {}  # those used so far, with their versions
-        self.has_traces = False
+        self.features: set[str] = set()  # what a reader must know
 
     def __call__(self, value: Any, path: str) -> Any:
         """`value` as JSON-ready data. `path` is its place in the structure."""
@@ -129,7 +129,7 @@ class Encoder:
         }
 
     def _trace(self, trace: Trace, path: str) -> dict[str, Any]:
-        self.has_traces = True
+        self.features.add("traces")
         return {
             "inputs": list(map(encode_spec, trace.inputs)),
             "steps": [self._step(step, f"{path}/{i}") for i, step in enumerate(trace.steps)],
@@ -152,8 +152,10 @@ class Encoder:
             raise UnsavableError(
                 f"it uses {step.attrs['label']}, which only TensorFlow can run; write that with K"
             )
-        self.primitives[step.primitive] = PRIMITIVES[step.primitive].version
-        attrs = {key: self(value, path) for key, value in step.attrs.items()}
+        record = PRIMITIVES[step.primitive]
+        attrs = {key: self(value, path) for key, value in record.stored_attrs(step.attrs).items()}
+        self.primitives[step.primitive] = record.version
+        self.features |= {f"{step.primitive}.{key}" for key in record.defaults if key in attrs}
         return {"apply": step.primitive, "inputs": list(step.inputs), "attrs": attrs}
 
 
@@ -161,12 +163,18 @@ class Decoder:
     def __init__(
         self,
         fetch: Callable[[dict[str, Any]], Any],
+        versions: dict[str, int],
         may_build: bool = True,
         check_keys: Callable[[list[Any], list[Any]], None] = lambda keys, encoded: None,
     ) -> None:
-        """Without `may_build`, an expression cannot call an op that would then allocate."""
+        """`versions` are the primitives'. Without `may_build`, no expression may allocate."""
+        for name, version in versions.items():
+            if name not in PRIMITIVES or version not in range(1, PRIMITIVES[name].version + 1):
+                raise ArchiveError(
+                    f"it needs version {version} of the primitive {name!r}; upgrade nnops"
+                )
         self._fetch, self._may_build, self._check_keys = fetch, may_build, check_keys
-        self.primitives: set[str] = set()  # those met so far
+        self._versions = versions
         self._tags: dict[str, Callable[[Any], Any]] = {
             "$float": {"nan": math.nan, "inf": math.inf, "-inf": -math.inf}.__getitem__,
             "$int": lambda digits: int(digits, 16),
@@ -281,9 +289,11 @@ class Decoder:
                 expect(entry["training"], bool | None, "a call's mode"),
                 list(map(decode_spec, entry["results"])),
             )
-        if entry["apply"] not in PRIMITIVES or entry["apply"] == "opaque":
-            raise ArchiveError(f"the primitive {entry['apply']!r} is unknown; upgrade nnops")
-        self.primitives.add(entry["apply"])
+        if (name := entry["apply"]) not in PRIMITIVES or name == "opaque":
+            raise ArchiveError(f"the primitive {name!r} is unknown; upgrade nnops")
+        if name not in self._versions:
+            raise ArchiveError(f"it gives no version for the primitive {name!r}")
         inputs = tuple(expect_each(entry["inputs"], int, "a step's inputs"))
         self._earlier(list(map(Ref, inputs)), count)
-        return Apply(entry["apply"], inputs, {k: self(v) for k, v in entry["attrs"].items()})
+        attrs = {key: self(value) for key, value in entry["attrs"].items()}
+        return Apply(name, inputs, PRIMITIVES[name].upgrade(self._versions[name], attrs))

@@ -8,7 +8,7 @@ import numpy as np
 from nnops import backend as K
 from nnops.backend.initializers import Initializer
 from nnops.errors import ArgumentError, NNOpsError, UnsavableError
-from nnops.graph import Variable
+from nnops.graph import PRIMITIVES, Variable
 from nnops.graph.arguments import defaults
 from nnops.graph.spec import DTYPES
 from nnops.graph.traversal import leaves
@@ -80,7 +80,9 @@ def get_config(op: Op) -> dict[str, Any]:
         return described.setdefault(id(value), entry)
 
     encode = Encoder(store)
-    return store(op, op.name)
+    config = store(op, op.name)
+    changed = {name: version for name, version in encode.primitives.items() if version > 1}
+    return config | {"$primitives": changed} if changed else config
 
 
 def from_config(config: dict[str, Any], classes: Iterable[type[Op]] = ()) -> Any:
@@ -122,7 +124,7 @@ def from_config(config: dict[str, Any], classes: Iterable[type[Op]] = ()) -> Any
             )
         return cls._from_arguments(entry_of(cls).upgraded(version, arguments, {}))
 
-    decode = Decoder(fetch)
+    decode = Decoder(fetch, dict.fromkeys(PRIMITIVES, 1) | config.get("$primitives", {}))
     try:
         return fetch(config)
     except NNOpsError:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nnops.errors import ArgumentError
-from nnops.graph import Spec, Tensor, Variable, apply, make_placeholder
+from nnops.graph import PRIMITIVES, Spec, Tensor, Variable, apply, make_placeholder
 from nnops.graph.traversal import leaves, map_leaves, map_tensors, post_order, tensors_in
 from nnops.module import structure
 from nnops.module.op import Op, place, type_name
@@ -141,7 +141,7 @@ def _fingerprint(step: Step) -> object:
     if isinstance(step, Tensor):
         return step.spec, step.attrs["value"].tobytes()
     if isinstance(step, Apply):
-        return step.primitive, step.inputs, step.attrs
+        return step.primitive, step.inputs, PRIMITIVES[step.primitive].stored_attrs(step.attrs)
     op = step.op
     if structure.all_variables(op):
         return id(op), repr(step.arguments), step.training

@@ -1,5 +1,6 @@
 """Ops can gain arguments and change, while old files load and new ones say what they need."""
 
+import dataclasses
 import inspect
 import json
 import pickle
@@ -7,13 +8,14 @@ import pickle
 import numpy as np
 import pytest
 from fuzz_manifest import split
-from make_golden import DIGESTS, GOLDEN, ROWS, output_digests
+from make_golden import DIGESTS, GOLDEN, ROWS, Primitives, output_digests
 from support import DATA, assert_same_bits, require_engine
 
 import nnops
 from nnops import backend as K
 from nnops import nnet as N
 from nnops.archive.writer import OPTIMIZERS
+from nnops.graph import PRIMITIVES
 from nnops.module import built_in
 from nnops.module.registry import BUILT_IN, BuiltIn
 
@@ -140,6 +142,45 @@ def test_an_optimizer_can_gain_an_argument(monkeypatch):
         assert N.deserialize(data).every == 4
     with pytest.raises(nnops.ArchiveError, match="needs the feature 'SGD.every'"):
         N.deserialize(data)
+
+
+def test_a_primitives_later_attribute_is_stored_and_required_only_when_it_is_used(monkeypatch):
+    def saved(**options):
+        data = N.serialize(built(N.Lambda(lambda x: K.cumsum(x, 1, **options))))
+        manifest = split(data)[0]
+        (variant,) = manifest["objects"][0]["config"]["func"]["$traced"]["variants"]
+        return data, manifest["requires"], variant["deploying"]["steps"][0]["attrs"]
+
+    assert saved()[1:] == (["traces"], {"axis": 1})
+    data, *stored = saved(reverse=True)
+    assert stored == [["cumsum.reverse", "traces"], {"axis": 1, "reverse": True}]
+    assert_same_bits(N.deserialize(data)(ROWS), ROWS[:, ::-1].cumsum(1)[:, ::-1])
+    monkeypatch.setitem(
+        PRIMITIVES, "cumsum", dataclasses.replace(PRIMITIVES["cumsum"], defaults={})
+    )
+    with pytest.raises(nnops.ArchiveError, match="needs the feature 'cumsum.reverse'"):
+        N.deserialize(data)
+
+
+def test_a_class_still_matches_a_trace_from_before_an_attribute_was_added():
+    saved = N.deserialize(GOLDEN / "primitives.nnops", classes=[Primitives])
+    assert type(saved["op"]) is Primitives
+
+
+def test_an_older_version_of_a_primitive_is_upgraded(monkeypatch):
+    op = built(N.Lambda(lambda x: K.cumsum(x, 1)))
+    data, config = N.serialize(op), op.get_config()
+    turned = [lambda attrs: {"axis": 1 - attrs["axis"]}]  # as if axes had counted the other way
+    record = dataclasses.replace(PRIMITIVES["cumsum"], upgrades=turned)
+    with monkeypatch.context() as patch:
+        patch.setitem(PRIMITIVES, "cumsum", record)
+        for _ in range(2):  # The second time, they are already of the new version.
+            for op in (N.from_config(config), N.deserialize(data)):
+                assert_same_bits(op(ROWS), ROWS.cumsum(0))
+            data, config = N.serialize(op), op.get_config()
+    for load, newer in (N.deserialize, data), (N.from_config, config):
+        with pytest.raises(nnops.ArchiveError, match="version 2 of the primitive 'cumsum'"):
+            load(newer)
 
 
 def test_every_argument_since_release_1_is_declared_as_added():
