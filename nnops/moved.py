@@ -7,6 +7,8 @@ from types import ModuleType
 
 # Each old module, and the one that now has its classes and functions.
 MOVED = {
+    "nnops.interop.keras_layer": "nnops.interop.keras.layer",
+    "nnops.interop.returned": "nnops.interop.keras.rnn_writer",
     "nnops.ops.base": "nnops.module.base",
     "nnops.ops.calling": "nnops.module.calling",
     "nnops.ops.codec": "nnops.module.codec",

@@ -3,9 +3,10 @@
 from nnops.interop.comparison import Comparison, compare
 from nnops.interop.exporting import export_rnn
 from nnops.interop.importing import import_rnn, load_rnn_weights
+from nnops.interop.keras.export import as_keras_layer
+from nnops.interop.onnx.export import export_onnx
 from nnops.interop.rnn.stack import ConversionWarning
-from nnops.interop.to_onnx import export_onnx
-from nnops.interop.to_tensorflow import as_keras_layer, export_saved_model
+from nnops.interop.tensorflow.saved_model import export_saved_model
 
 __all__ = [
     "import_rnn",

@@ -14,6 +14,7 @@ from nnops import files, validate
 from nnops.errors import ArgumentError, IncompatibleWeightsError, import_optional
 from nnops.interop.keras import rnn_writer
 from nnops.interop.keras.rnn_writer import WeightList
+from nnops.interop.onnx.export import export_onnx
 from nnops.interop.rnn import RNNStack, cntk, torch
 from nnops.interop.rnn.native import rnns_in
 from nnops.interop.rnn.selection import can_join, joined
@@ -22,7 +23,6 @@ from nnops.interop.rnn.torch import TensorLike
 from nnops.interop.sources import FRAMEWORKS
 from nnops.interop.tensorflow import checkpoint
 from nnops.interop.tensorflow import rnn as tf1
-from nnops.interop.to_onnx import export_onnx
 from nnops.ops import NNOps, Sequence
 
 _SUFFIXES = {  # each with the usual suffix of its format

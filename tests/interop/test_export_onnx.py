@@ -210,7 +210,7 @@ def test_noise_at_inference_has_the_right_distribution():
 
 
 def test_large_weights_go_to_external_data(tmp_path, monkeypatch):
-    monkeypatch.setattr("nnops.interop.to_onnx.model._MAX_INLINE_BYTES", 10_000)
+    monkeypatch.setattr("nnops.interop.onnx.export.model._MAX_INLINE_BYTES", 10_000)
     model = N.Sequence([N.LSTM(40), N.Dense(30)])
     expected = model(X)
     interop.export_onnx(model, tmp_path / "model.onnx")

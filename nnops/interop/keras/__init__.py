@@ -1,1 +1,1 @@
-"""Keras 2 and 3: their files and configs, read as data, and the RNNs in them."""
+"""Keras 2 and 3: their files and configs, read as data, the RNNs in them, and an op as a layer."""

@@ -3,8 +3,6 @@
 import math
 from functools import partial
 
-import numpy as np
-
 from nnops import backend as K
 from nnops.interop.arrays import LazyArray
 from nnops.interop.rnn.hints import HintError, Hints
@@ -13,11 +11,6 @@ from nnops.interop.rnn.stack import Candidate, RNNStack, Sizes
 
 def find(buffer: LazyArray, hints: Hints) -> list[Candidate]:
     return [Candidate(buffer.name, partial(_read, buffer, hints))]
-
-
-def decode(flat: np.ndarray, mode: str, width: int, units: int, depth: int, ways: int) -> RNNStack:
-    params = K.cudnn_to_params(flat, width, units, depth, mode, is_bidirectional=ways == 2)
-    return RNNStack.from_params(mode, ways, *params, skip_input=False)
 
 
 def _read(buffer: LazyArray, hints: Hints) -> RNNStack:

@@ -86,7 +86,7 @@ def rnns_in(op: object) -> list[NativeRNN]:
     if not isinstance(op, NNOps):
         raise DTypeError(f"expected an nnops op, got {type(op).__name__}")
     found: list[NativeRNN] = []
-    fed_backwards: list[NNOps] = []
+    fed_backwards: list[object] = []
     for member in structure.walk(op):
         if isinstance(member, Bidirectional) and (
             ways := _one_layer(member.forward, member.backward)

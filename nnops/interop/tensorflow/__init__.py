@@ -1,1 +1,1 @@
-"""TensorFlow: its checkpoints, and the cells of TensorFlow 1 in them."""
+"""TensorFlow: its checkpoints, the cells of TensorFlow 1 in them, and SavedModels."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nnops.graph import Tensor, geometry
-from nnops.interop.to_onnx.builder import Builder
+from nnops.interop.onnx.export.builder import Builder
 
 
 def conv(b: Builder, node: Tensor, x: str, kernel: str) -> str:

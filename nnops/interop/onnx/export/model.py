@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from nnops import backend as K
+from nnops import files
 from nnops.errors import ArgumentError, EngineError
 from nnops.graph import Tensor, Variable, constant_value, registry
 from nnops.graph.passes.decomposition import decompose
 from nnops.graph.traversal import post_order
-from nnops.interop.outputs import replacing
-from nnops.interop.to_onnx.builder import Builder, Port
-from nnops.interop.to_onnx.table import TABLE
-from nnops.interop.tracing import Signature, final_state_name, state_count, trace, unique_name
+from nnops.interop.onnx.export.builder import Builder, Port
+from nnops.interop.onnx.export.table import TABLE
+from nnops.interop.signature import Signature, final_state_name, state_count, trace, unique_name
 from nnops.ops import NNOps
 
 # A protobuf message ends at 2 GiB, and the nodes need some of that.
@@ -32,9 +32,10 @@ def export_onnx(
     """Write what a built op computes outside training as an ONNX model, and return that.
 
     The input is `x` and the output `y`, with dynamic batch and time axes unless `input_shape`
-    fixes them. `lengths` adds an int32 input `lengths [B]`. `states` adds the inputs `h0` and
-    `c0` and the outputs `h` and `c`, all `[layers*dirs, B, H]`, for each RNN. A stateful RNN
-    always has them, as optional inputs that default to the state it carries now.
+    fixes them. `lengths` adds the input `lengths [B]`, of int32 unless your own op was first called
+    with another type. `states` adds the inputs `h0` and `c0` and the outputs `h` and `c`, all
+    `[layers*dirs, B, H]`, for each RNN. A stateful RNN always has them, as optional inputs that
+    default to the state it carries now.
 
     Weights go to `<path>.data` if they pass 2 GB, or if `external_data` is true.
     """
@@ -47,7 +48,7 @@ def export_onnx(
         if external_data:
             raise ArgumentError("a model with external data, as any past 2 GB has, needs a path")
         return b.model(inputs, outputs)
-    with replacing(path) as target:
+    with files.replacing(path) as target:
         if external_data:
             with Path(f"{target}.data").open("wb") as file:
                 model = b.model(inputs, outputs, (f"{target.name}.data", file))

@@ -1,16 +1,19 @@
-"""Whole models for TensorFlow: as a SavedModel, and as a Keras layer."""
+"""A whole model as a SavedModel."""
 
 import inspect
 import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from nnops.errors import DTypeError, import_optional
-from nnops.interop.outputs import replacing
-from nnops.interop.tracing import trace
+from nnops import files
+from nnops.errors import ArchiveExistsError, import_optional
+from nnops.interop.signature import trace
 from nnops.ops import NNOps
 from nnops.roles import CarriedState, has_roles
+
+_MEMBERS = {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
 
 
 def export_saved_model(
@@ -70,19 +73,12 @@ def export_saved_model(
     module.trainable_variables = [copy for copy in held.values() if copy.trainable]
     module.__call__ = traced(call)
     module.reset_states = tf.function(reset_states, input_signature=[], autograph=False)
-    with replacing(path) as folder:
+    with files.replacing(path, _check_replaceable) as folder:
         tf.saved_model.save(module, str(folder), signatures=traced(serve))
 
 
-def as_keras_layer(op: NNOps, **settings: Any) -> Any:
-    """A Keras layer that runs `op` on the op's own variables, so `fit` trains the op itself.
-
-    It follows Keras's `training` flag and adds the op's regularizers to the loss. `settings`,
-    such as `name`, go to `keras.Layer`.
-    """
-    if not isinstance(op, NNOps):
-        raise DTypeError(f"expected an nnops op, got {type(op).__name__}")
-    import_optional("tensorflow", "A Keras layer")
-    from nnops.interop.keras_layer import OpLayer
-
-    return OpLayer(op, **settings)
+def _check_replaceable(new: Path, old: Path) -> None:
+    if not (new.is_dir() and old.is_dir()):
+        files.check_file(new, old)
+    elif not {item.name for item in old.iterdir()} <= _MEMBERS:
+        raise ArchiveExistsError(f"{old} holds more than a SavedModel; choose another path")

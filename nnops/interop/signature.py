@@ -12,13 +12,14 @@ from nnops.errors import ArgumentError, DTypeError
 from nnops.graph import Program, Spec, Tensor, is_placeholder, items, lower, make_placeholder
 from nnops.graph.passes.rows import find_rows
 from nnops.graph.program import reapplied, rewrite
-from nnops.graph.spec import as_shape, is_integer
+from nnops.graph.spec import as_shape
 from nnops.graph.traversal import map_tensors, post_order, tensors_in, topological_order
 from nnops.module import calling, structure
 from nnops.module.capture import first_call
 from nnops.module.generalizing import keeps_meaning, loosenings, most_general
 from nnops.module.op import first_output
 from nnops.ops import Model, NNOps
+from nnops.validate import is_integer
 
 Axes = list[int | str]
 

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from nnops import backend as K
 from nnops.graph import Tensor
-from nnops.interop.formats import cudnn
-from nnops.interop.formats.onnx import NODES
-from nnops.interop.layouts import layout
-from nnops.interop.to_onnx.builder import Builder
-from nnops.interop.tracing import state_count
+from nnops.interop.onnx.export.builder import Builder
+from nnops.interop.onnx.rnn import NODES
+from nnops.interop.rnn import RNNStack, layout
+from nnops.interop.signature import state_count
 
 
 def rnn(b: Builder, node: Tensor, x: str, params: str, *rest: str) -> list[str]:
@@ -54,8 +54,9 @@ def _weights(b: Builder, node: Tensor, params: str) -> list[list[Any]]:
     known = params in b.constants
     flat = b.constants[params] if known else np.arange(node.inputs[1].shape[0])
     mode, units, depth = (node.attrs[key] for key in ("mode", "units", "layers"))
-    directions = 1 + node.attrs["bidirectional"]
-    stack = cudnn.decode(flat, mode, node.inputs[0].shape[2], units, depth, directions)
+    both_ways = node.attrs["bidirectional"]
+    gates = K.cudnn_to_params(flat, node.inputs[0].shape[2], units, depth, mode, False, both_ways)
+    stack = RNNStack.from_params(mode, 1 + both_ways, *gates, skip_input=False)
     return [
         [
             b.constant(np.stack(arrays), label=name)

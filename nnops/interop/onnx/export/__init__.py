@@ -1,5 +1,5 @@
 """Whole models as ONNX: one more table over the primitives."""
 
-from nnops.interop.to_onnx.model import export_onnx
+from nnops.interop.onnx.export.model import export_onnx
 
 __all__ = ["export_onnx"]

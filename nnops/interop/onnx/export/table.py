@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from nnops.graph import Tensor, fill_shape
-from nnops.interop.to_onnx import recurrent, windows
-from nnops.interop.to_onnx.builder import Builder
+from nnops.interop.onnx.export import recurrent, windows
+from nnops.interop.onnx.export.builder import Builder
 
 Row = Callable[..., Any]
 

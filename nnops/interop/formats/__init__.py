@@ -1,1 +1,0 @@
-from nnops.interop.rnn import cudnn as cudnn

@@ -1,1 +1,0 @@
-from nnops.interop.onnx.rnn import NODES as NODES

@@ -1,1 +1,0 @@
-from nnops.interop.rnn import layout as layout
