@@ -86,8 +86,9 @@ class Source:
             with explained():
                 yield
         except ArchiveError as error:
-            if not str(error).startswith(blame := f"cannot load {self.label}: "):
-                error.args = (f"{blame}{error}",)
+            if getattr(error, "source", None) != self.label:
+                vars(error).update(source=self.label)
+                error.args = (f"cannot load {self.label}: {error}",)
             raise
 
     def tensor(self, key: str) -> np.ndarray:
@@ -145,7 +146,7 @@ class Source:
                 raise ArchiveError("it is not a regular file; open it, and pass the open file")
             file = io.FileIO(path)
         except (FileNotFoundError, NotADirectoryError):
-            raise ArchiveNotFoundError(f"cannot load {self.label}: {missing}") from None
+            raise ArchiveNotFoundError(missing) from None
         self.close = weakref.finalize(self, file.close)
         self.close.atexit = False  # another exit handler may still need a value
         return _positional(file), os.fstat(file.fileno()).st_size

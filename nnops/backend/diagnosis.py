@@ -52,7 +52,3 @@ def _place(nodes: Sequence[Tensor]) -> str:
                 return node.origin.place
             affected.add(node)
     return ""
-
-
-def blame(error: ShapeError, place: str) -> None:
-    error.blame(place)

@@ -13,20 +13,15 @@ from nnops.backend.updates import checked_update
 from nnops.errors import ArgumentError, ShapeError
 from nnops.graph import Tensor, apply, as_tensor
 from nnops.graph.compose import as_float, promote
-from nnops.graph.mode import changed, context, pin
-from nnops.graph.spec import as_dtype, is_integer
+from nnops.graph.mode import context, pin
+from nnops.graph.spec import as_dtype
 from nnops.roles import RandomState
+from nnops.validate import is_integer
 
 
 def stream_start(seed: int | None = None) -> np.ndarray:
     """A stream's first value, `[seed, 0]`."""
     return np.array([settings.randint() if seed is None else seed, 0], np.int64)
-
-
-def default_stream(provide: Any) -> Any:
-    from types import SimpleNamespace
-
-    return changed(caller=SimpleNamespace(stream=provide))
 
 
 def _draw(distribution: str, shape: Any, dtype: Any, seed: int | None) -> Tensor:

@@ -52,12 +52,6 @@ def pinned_mode() -> bool | None:
     return context().training
 
 
-def pin(training: bool | None) -> AbstractContextManager[None]:
-    """Build for one mode only. `None` keeps the enclosing pin."""
-    return changed(training=pinned_mode() if training is None else bool(training))
-
-
-@contextmanager
-def watch_questions() -> Iterator[list[bool]]:
-    with changed(questions=(questions := [])):
-        yield questions
+def pin(training: bool | None, **others: Any) -> AbstractContextManager[None]:
+    """Build for one mode only. `None` keeps the enclosing pin. Other fields may change with it."""
+    return changed(training=pinned_mode() if training is None else bool(training), **others)

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from nnops import backend as K
-from nnops.backend.diagnosis import blame
 from nnops.errors import ShapeError
 from nnops.graph import Spec, Tensor, as_tensor, make_placeholder
 from nnops.graph.spec import as_array, as_dtype, common_shape, covers
@@ -93,7 +92,7 @@ def dispatch(op: Op, args: Sequence[Any], kwargs: dict[str, Any], training: bool
         except ShapeError as error:
             with calling.trial():  # With every size known, the op itself can say what is wrong.
                 _compile(op, on_placeholders(arguments), training)
-            blame(error, place(op))
+            error.blame(place(op))
             raise
     return map_tensors(lambda _: next(results), compiled.outputs)
 

@@ -176,11 +176,6 @@ class NNOps(Op):
         for key, old in registry.entry_of(type(self)).added.items():
             self._record.arguments.setdefault(key, old)
 
-    # OLD NAMES
-    _type_name = property(type_name)
-    _runs_user_code = calling.runs_user_code
-    _weight_penalties = penalties.weight_penalties
-
 
 def _is_edit(op: Op, name: str) -> bool:
     """Whether a subclass kept this argument as it came, and it is now set from outside."""

@@ -1,18 +1,15 @@
 """Calling an op on tensors: building it, resolving the mode, and saying where an error arose."""
 
-import functools
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from nnops import backend as K
-from nnops.backend.random import default_stream
 from nnops.errors import ArgumentError, DTypeError, NNOpsError, ShapeError
-from nnops.graph import Tensor, apply, make_placeholder
-from nnops.graph.mode import pin, pinned_mode, watch_questions
+from nnops.graph import Tensor, Variable, apply, make_placeholder
+from nnops.graph.mode import changed, context, pin, pinned_mode
 from nnops.graph.traversal import map_tensors, tensors_in
 from nnops.graph.variable import next_serial
 from nnops.module import structure
@@ -46,6 +43,9 @@ class Frame:
     parent: "Frame | None"
     penalties: Penalties = field(default_factory=dict)
 
+    def stream(self, seed: int | None) -> Variable:
+        return own_stream(self.op, seed)
+
     def place(self) -> str:
         if self.parent is None:
             return place(self.op)
@@ -65,39 +65,28 @@ class PastCall(NamedTuple):
     revision: int
 
 
-_frame: ContextVar[Frame | None] = ContextVar("frame", default=None)
-_is_trial: ContextVar[bool] = ContextVar("is_trial", default=False)
+def _frame() -> Frame | None:
+    return cast(Frame | None, context().caller)
 
 
 def inside_op() -> bool:
-    return _frame.get() is not None
+    return context().caller is not None
 
 
-@contextmanager
-def trial() -> Iterator[None]:
+def trial() -> AbstractContextManager[None]:
     """Calls made inside are not remembered as ways in which an op is used."""
-    token = _is_trial.set(True)
-    try:
-        yield
-    finally:
-        _is_trial.reset(token)
-
-
-rehearsal = trial  # OLD NAME
+    return changed(is_trial=True)
 
 
 @contextmanager
 def entered(op: Op, training: bool | None = None) -> Iterator[Frame]:
-    frame = Frame(op, _frame.get())
-    token = _frame.set(frame)
+    frame = Frame(op, _frame())
     try:
-        with building, pin(training), default_stream(functools.partial(own_stream, op)):
+        with building, pin(training, caller=frame):
             yield frame
     except Exception as error:
         _add_place(error, frame)
         raise
-    finally:
-        _frame.reset(token)
 
 
 def _add_place(error: Exception, frame: Frame) -> None:
@@ -151,7 +140,7 @@ def try_out(op: Op, arguments: Arguments, training: bool | None) -> Graph:
 
 def call(op: Op, args: Any, kwargs: dict[str, Any], training: bool | None) -> Any:
     """Apply `op`, and mark its results so that a trace can find this call again."""
-    outer = _frame.get()
+    outer = _frame()
     outputs, penalties = evaluate(op, args, kwargs, training)
     for owner, term in penalties.values():
         if outer is None:
@@ -191,7 +180,7 @@ def evaluate(
             raise
         if record.output is None:
             record.output = stand_ins(outputs)
-        if runs_user_code(op) and not _is_trial.get():
+        if runs_user_code(op) and not context().is_trial:
             remember(op, stand_ins([list(args), kwargs]))
             _keep_graph(op, [list(args), kwargs], outputs)
         if op.activity_regularizer is not None:
@@ -253,7 +242,8 @@ def _in_both_modes(frame: Frame, args: Any, kwargs: dict[str, Any]) -> Any:
     if pinned_mode() is not None:
         return run_code(frame.op, args, kwargs)
     if not _takes_mode(frame.op):
-        with watch_questions() as questions:
+        questions: list[bool] = []
+        with changed(questions=questions):
             outputs = run_code(frame.op, args, kwargs)
         if not questions:
             return outputs

@@ -14,7 +14,15 @@ import numpy as np
 from nnops.backend import initializers
 from nnops.backend.regularizers import L1L2
 from nnops.errors import ArchiveError, UnsavableError
-from nnops.graph import PRIMITIVES, Spec, Tensor, Variable, make_constant, make_placeholder
+from nnops.graph import (
+    PRIMITIVES,
+    Spec,
+    Tensor,
+    Variable,
+    is_placeholder,
+    make_constant,
+    make_placeholder,
+)
 from nnops.graph.spec import DTYPES, Shape, as_shape
 from nnops.graph.traversal import leaves
 from nnops.module import calling, structure
@@ -98,7 +106,7 @@ class Encoder:
             return {"$graph": self._trace(value, path)}
         if kind is TracedFunction:
             return {"$traced": self._function(value, path)}
-        if kind is Tensor and value.primitive == "placeholder":
+        if kind is Tensor and is_placeholder(value):
             return {"$placeholder": encode_spec(value.spec)}
         if kind is Tensor:
             return {"$expression": self._trace(Trace.of([], value), path)}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nnops.errors import ArgumentError
-from nnops.graph import PRIMITIVES, Spec, Tensor, Variable, apply, make_placeholder
+from nnops.graph import PRIMITIVES, Spec, Tensor, Variable, apply, is_placeholder, make_placeholder
 from nnops.graph.traversal import leaves, map_leaves, map_tensors, post_order, tensors_in
 from nnops.module import structure
 from nnops.module.op import Op, place, type_name
@@ -97,7 +97,7 @@ class Trace:
                 continue
             if isinstance(node, Call):
                 steps.append(Call(node.op, refs(node.arguments), node.training, node.results))
-            elif node.primitive == "placeholder":
+            elif is_placeholder(node):
                 raise ArgumentError(f"depends on {node!r}, which is not among its inputs")
             elif node.inputs:
                 steps.append(

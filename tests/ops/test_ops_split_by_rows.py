@@ -8,7 +8,7 @@ from cases import CASES
 
 import nnops
 from nnops import backend as K
-from nnops.graph.parallel import partition
+from nnops.graph.passes.partition import partition
 from nnops.graph.traversal import leaves
 
 TEAM = SimpleNamespace(rank=1, size=2, all_sum=print, with_gradient=print)  # nothing is run
