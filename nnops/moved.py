@@ -9,6 +9,7 @@ from types import ModuleType
 MOVED = {
     "nnops.interop.keras_layer": "nnops.interop.keras.layer",
     "nnops.interop.returned": "nnops.interop.keras.rnn_writer",
+    "nnops.interop.weights": "nnops.interop.rnn.stack",
     "nnops.ops.base": "nnops.module.base",
     "nnops.ops.configs": "nnops.module.configs",
     "nnops.ops.functions": "nnops.module.wrappers",

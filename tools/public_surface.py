@@ -25,17 +25,26 @@ PROTOCOL = re.compile(
 Surface = dict[str, list[str] | None]
 
 
-def surface() -> Surface:
-    """Each public name, with its parameters if it is called."""
+def _public() -> dict[str, Any]:
     modules = {name: importlib.import_module(name) for name in MODULES}
     modules |= {f"nnops.backend.{name}": getattr(K, name) for name in IN_BACKEND}
-    values = {
+    return {
         f"{path}.{name}": getattr(module, name)
         for path, module in modules.items()
         for name in module.__all__
     }
+
+
+def homes() -> list[str]:
+    """Where pickles look for each public class and function, as `module:name`."""
+    held = [x for x in _public().values() if isinstance(x, type) or inspect.isfunction(x)]
+    return sorted({f"{x.__module__}:{x.__qualname__}" for x in held if "<" not in x.__qualname__})
+
+
+def surface() -> Surface:
+    """Each public name, with its parameters if it is called."""
     found = dict(_commands())
-    for name, value in values.items():
+    for name, value in _public().items():
         found[name] = _parameters(getattr(value, "_draw", value))
         found |= _members(name, value) if isinstance(value, type) else ()
     found |= _members("op.config", type(N.Flatten().config))

@@ -3,9 +3,9 @@
 PYTHONPATH=RELEASE python tools/record_release.py RELEASE tests/data/release1
 
 RELEASE is a built checkout of that release, below a folder named site-packages, so that dill takes
-it for an installed package. Its public signatures go into surface.json. What it saves, the digests
-of what that computes, and its manual's examples go into saved.tar.xz. A record stands for what
-users already have, so it is never rewritten.
+it for an installed package. Its public signatures go into surface.json, and the modules that define
+them into homes.json. What it saves, the digests of what that computes, and its manual's examples go
+into saved.tar.xz. A record stands for what users already have, so it is never rewritten.
 """
 
 import io
@@ -166,13 +166,14 @@ def _dumps(release: Path) -> Iterator[tuple[str, bytes]]:
 
 
 def main(release: Path, folder: Path) -> None:
-    from public_surface import surface
+    from public_surface import homes, surface
 
     if not Path(nnops.__file__).is_relative_to(release):
         sys.exit(f"this is the nnops of {nnops.__file__}; put {release} on PYTHONPATH")
     folder.mkdir(parents=True)
     lines = [f"{json.dumps(name)}: {json.dumps(taken)}" for name, taken in surface().items()]
     (folder / "surface.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    (folder / "homes.json").write_text(json.dumps(homes(), indent=0) + "\n")
 
     nnops.configure(seed=1)
     dumps = dict(_dumps(release))

@@ -1,6 +1,7 @@
 """A program written against release 1 keeps working: its public surface may only grow."""
 
 import json
+import pkgutil
 
 import pytest
 from public_surface import breaks, surface
@@ -13,6 +14,12 @@ RELEASED = json.loads((DATA / "release1" / "surface.json").read_text())
 
 def test_every_name_and_signature_of_release_1_is_kept():
     assert breaks(RELEASED, surface()) == []
+
+
+def test_every_class_and_function_is_found_where_pickles_look_for_it():
+    """If this fails after a move, add the old module to nnops/moved.py."""
+    for home in json.loads((DATA / "release1" / "homes.json").read_text()):
+        assert callable(pkgutil.resolve_name(home)), home
 
 
 def test_ops_gain_no_public_attribute():
