@@ -4,11 +4,15 @@ import importlib
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import Any
 
 # Each old module, and the one that now has its classes and functions.
 MOVED = {
     "nnops.interop.keras_layer": "nnops.interop.keras.layer",
     "nnops.interop.returned": "nnops.interop.keras.rnn_writer",
+    "nnops.interop.to_onnx": "nnops.interop",
+    "nnops.interop.to_onnx.model": "nnops.interop",
+    "nnops.interop.to_tensorflow": "nnops.interop",
     "nnops.interop.weights": "nnops.interop.rnn.stack",
     "nnops.ops.base": "nnops.module.base",
     "nnops.ops.configs": "nnops.module.configs",
@@ -26,7 +30,8 @@ class _Redirect:
     """Finds and loads an old module, as a view of the new one."""
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name in MOVED else None  # type: ignore[arg-type]
+        loader: Any = self
+        return ModuleSpec(name, loader, is_package=True) if name in MOVED else None
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
