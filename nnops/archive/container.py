@@ -24,7 +24,7 @@ DTYPES = {
     **{f"I{8 * size}": np.dtype(f"<i{size}") for size in (1, 2, 4, 8)},
     **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
 }
-CODES = {dtype.name: code for code, dtype in DTYPES.items()}
+CODES = {dtype.newbyteorder(order): code for code, dtype in DTYPES.items() for order in "<>"}
 
 
 class Extent(NamedTuple):
@@ -44,7 +44,7 @@ class Header(NamedTuple):
 
 def as_stored(array: np.ndarray) -> np.ndarray:
     """`array` in row-major order and little-endian, copied only if it is not so already."""
-    return np.asarray(array, DTYPES[CODES[array.dtype.name]], order="C")
+    return np.asarray(array, DTYPES[CODES[array.dtype]], order="C")
 
 
 def raw(array: np.ndarray) -> memoryview:
@@ -58,7 +58,7 @@ def chunks(manifest: bytes, tensors: dict[str, np.ndarray]) -> list[memoryview]:
     data, offset = [], 0
     for key, array in sorted(tensors.items(), key=lambda pair: (-pair[1].itemsize, pair[0])):
         span = [offset, offset := offset + array.nbytes]
-        header[key] = {"dtype": CODES[array.dtype.name], "shape": array.shape, "data_offsets": span}
+        header[key] = {"dtype": CODES[array.dtype], "shape": array.shape, "data_offsets": span}
         data.append(raw(array))
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)

@@ -23,7 +23,7 @@ _SEAL_BYTES = len(_SEAL % bytes(32))
 
 def tensor_checksum(name: str, array: np.ndarray) -> str:
     stored = container.as_stored(array)
-    heading = f"{container.CODES[stored.dtype.name]}[{','.join(map(str, stored.shape))}]{name}\0"
+    heading = f"{container.CODES[stored.dtype]}[{','.join(map(str, stored.shape))}]{name}\0"
     digest = xxhash.xxh3_128(heading.encode())
     digest.update(container.raw(stored))
     return digest.hexdigest()

@@ -206,7 +206,7 @@ class Reader:
             load = functools.partial(_fresh_value, spec, roles, initial)
         else:
             held = self._source.layout[self._claim(key)]
-            if held.dtype.name != spec.dtype.name or not covers(spec.shape, held.shape):
+            if held.dtype.newbyteorder("=") != spec.dtype or not covers(spec.shape, held.shape):
                 found = f"{held.dtype.name}{list(held.shape)}"
                 raise ArchiveError(f"the tensor {key!r} is {found}, not as the manifest says")
             load = functools.partial(self._source.tensor, key)

@@ -104,7 +104,7 @@ class Writer:
 
     def _store(self, value: Any, path: str) -> Any:
         if isinstance(value, np.ndarray) and not isinstance(value, np.ma.MaskedArray):
-            if value.dtype.name in container.CODES:
+            if value.dtype in container.CODES:
                 return {"$array": self._tensor(value, path)}
             if value.dtype.kind == "U":
                 return {"$strings": [list(value.shape), value.ravel().tolist()]}
