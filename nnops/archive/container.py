@@ -24,7 +24,7 @@ DTYPES = {
     **{f"I{8 * size}": np.dtype(f"<i{size}") for size in (1, 2, 4, 8)},
     **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
 }
-CODES = {dtype.newbyteorder(order): code for code, dtype in DTYPES.items() for order in "<>"}
+CODES = {same: code for code, dtype in DTYPES.items() for same in (dtype, dtype.newbyteorder())}
 
 
 class Extent(NamedTuple):
