@@ -95,8 +95,8 @@ class Run:
         start, tasks = generators.get_states(), self.loop.tasks
         if not is_resumed:
             self.task.check_data(self.seed)
-        for position, task in enumerate(tasks):
-            if any(_share_an_iterator(task, other) for other in tasks[:position]):
+        for task in tasks:
+            if _has_one_iterator(task):  # whoever read it next would use up the pass
                 continue
             if task is self.loop.eval_task or (task is self.valid and not is_resumed):
                 with generators.forked(start):
@@ -169,15 +169,20 @@ class Run:
         if task is not self.task:
             self._isolations[task].fit(batch)
         fire("batch_start", task, batch)
-        results, rows, parts = task.run_batch(batch)
+        results, rows = task.run_batch(batch)
         if task is not self.task or self._is_sound(results):
-            task.totals.add(results, rows, parts)
+            task.totals.add(results, rows, task.parts)
         fire("batch_end", task, results)
         return True
 
     def _finish_pass(self, task: Task) -> None:
         """Validate or evaluate, unless that is interrupted."""
-        if task is self.valid and _share_an_iterator(task, self.task) and self.task.is_in_pass:
+        if (
+            task is self.valid
+            and task.data is self.task.data
+            and self.task.is_in_pass
+            and _has_one_iterator(task)
+        ):
             raise ArgumentError(
                 "a loader with persistent workers has one iterator, so validating on it would cut "
                 "the epoch short; give validation a loader of its own"
@@ -352,5 +357,5 @@ class Run:
         self._is_saved = self.state.are_alike(final, shown)
 
 
-def _share_an_iterator(a: Task, b: Task) -> bool:
-    return a.data is b.data and getattr(a.data, "persistent_workers", False)
+def _has_one_iterator(task: Task) -> bool:
+    return getattr(task.data, "persistent_workers", False)

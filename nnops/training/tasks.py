@@ -115,8 +115,8 @@ class Task:
         batch = next(self._rest, None)
         return batch if batch is None or self.prepare is None else self.prepare(batch)
 
-    def run_batch(self, batch: Batch) -> tuple[Results, int, dict[Tensor, Any]]:
-        """One step: its outputs by name, the rows that they stand for, and their parts."""
+    def run_batch(self, batch: Batch) -> tuple[Results, int]:
+        """One step: its outputs by name, and the rows that they stand for."""
         if self._check_targets is not None:
             self._check_targets(self._step._arrays(batch, {}))
         returned = self._step(*batch)
@@ -131,8 +131,8 @@ class Task:
                         checked_result(name, value)
         rows = len(batch[0]) if batch[0].ndim else 1
         self.batch, self.step, self.samples = self.batch + 1, self.step + 1, self.samples + rows
-        parts = dict(zip(self._parts, values[len(self.outputs) :], strict=False))
-        return dict(zip(self.output_names, values, strict=False)), rows, parts
+        self.parts = dict(zip(self._parts, values[len(self.outputs) :], strict=False))
+        return dict(zip(self.output_names, values, strict=False)), rows
 
     def end_pass(self, training_step: int) -> Results:
         results = self.totals.results(self.output_names)

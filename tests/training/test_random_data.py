@@ -111,6 +111,13 @@ def test_persistent_workers(tmp_path, persistent, shuffle):
     assert run(make, tmp_path / "m", noisy=True) == run(make, noisy=True)
 
 
+def test_a_callback_may_read_a_persistent_validation_loader(persistent):
+    loop = training.MainLoop(verbose=0).set_train_task(np.mean, ROWS)
+    loop.set_valid_task(np.mean, data := persistent())
+    loop.set_callbacks(training.LambdaCallback(lambda: list(data), "train")).run()
+    assert loop.valid_task.samples == len(ROWS)
+
+
 def test_one_loader_with_persistent_workers_for_several_tasks(persistent):
     data = persistent()
     history = run(lambda: data, freq=1.0)[1]
