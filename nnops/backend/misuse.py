@@ -9,11 +9,9 @@ import numpy as np
 from nnops import engines, kernels
 from nnops.backend.measures import measure_of
 from nnops.errors import ArgumentError
-from nnops.graph import Tensor, Variable, lower
+from nnops.graph import Tensor, Update, Variable, lower
 from nnops.graph.traversal import post_order
 from nnops.roles import BatchNormStatistic, OptimizerState, RandomState, has_roles
-
-Update = tuple[Variable, Tensor]
 
 _KEEPS_VALUES = ("identity", "cast", "reshape", "transpose", "index", "take", "by_mode", "update")
 

@@ -8,7 +8,8 @@ from nnops.training.progress import Progbar
 from nnops.training.recipe import train
 from nnops.training.reports import EpochSummary, TensorBoard
 from nnops.training.scoring import EarlyStopGeneralizationLoss, EarlyStopPatience, LRdecay
-from nnops.training.tasks import Task, Timer
+from nnops.training.tasks import Task
+from nnops.training.timers import Timer
 
 __all__ = [
     "train",

@@ -2,23 +2,25 @@
 
 import copy
 import inspect
-import warnings
-from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nnops.errors import ArgumentError, DTypeError
-from nnops.training.checks import count
 from nnops.training.data import Batch
+from nnops.training.notices import warn
 from nnops.training.results import Results
-from nnops.training.tasks import Task, Timer, as_timer
-
-if TYPE_CHECKING:
-    from nnops.training.loop import MainLoop
+from nnops.training.tasks import Loop, Task
+from nnops.training.timers import Timer, as_timer
+from nnops.validate import integer
 
 HOOKS = ("task_start", "epoch_start", "batch_start", "batch_end", "epoch_end", "task_end")
 
 Hook = Callable[..., Any]
+
+
+def listed(value: Any) -> list[Any]:
+    """A list from nothing, one thing, or a list or tuple of them."""
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
 class Callback:
@@ -31,6 +33,7 @@ class Callback:
 
     log = True
     chief_only = False
+    _state_fields: tuple[str, ...] = ()  # the attributes that a built-in callback's state holds
 
     def __init__(self, log: bool = True) -> None:
         self.log = log
@@ -55,17 +58,18 @@ class Callback:
 
     def get_state(self) -> Any:
         """Plain data and arrays from which `set_state` can carry on in another process."""
-        return None
+        return {name: getattr(self, name) for name in self._state_fields} or None
 
     def set_state(self, state: Any) -> None:
         """Take back what `get_state` returned."""
+        vars(self).update({name: state[name] for name in self._state_fields})
 
     def say(self, task: Task, message: str) -> None:
         """Print a line, unless the loop or this callback is silent."""
         if self.log:
             task.loop.say(message)
 
-    def _attach(self, loop: "MainLoop") -> None:
+    def _attach(self, loop: Loop) -> None:
         """Check the callback against the loop's tasks, before anything runs or is saved."""
 
     def _close(self) -> None:
@@ -77,6 +81,9 @@ class Hooks:
 
     def __init__(self, callbacks: Sequence[Callback]) -> None:
         self.callbacks = list(callbacks)
+        kinds = [type(callback).__name__ for callback in callbacks]
+        keys = (f"{kind}/{kinds[:position].count(kind)}" for position, kind in enumerate(kinds))
+        self._by_key = dict(zip(keys, callbacks, strict=True))
         self._calls: dict[str, list[tuple[Hook, int]]] = {hook: [] for hook in HOOKS}
         for callback in callbacks:
             for hook, calls in self._calls.items():
@@ -88,15 +95,6 @@ class Hooks:
         for method, taken in self._calls[hook]:
             method(*arguments[:taken])
 
-    def _keyed(self) -> dict[str, Callback]:
-        seen: Counter[str] = Counter()
-        keyed = {}
-        for callback in self.callbacks:
-            kind = type(callback).__name__
-            keyed[f"{kind}/{seen[kind]}"] = callback
-            seen[kind] += 1
-        return keyed
-
     def reset(self) -> None:
         """Put each callback back as it was before its first run."""
         for callback in self.callbacks:
@@ -106,11 +104,11 @@ class Hooks:
                 callback.set_state(copy.deepcopy(first))
 
     def get_state(self) -> dict[str, Any]:
-        states = {key: callback.get_state() for key, callback in self._keyed().items()}
+        states = {key: callback.get_state() for key, callback in self._by_key.items()}
         return copy.deepcopy({key: state for key, state in states.items() if state is not None})
 
     def set_state(self, states: dict[str, Any]) -> None:
-        for key, callback in self._keyed().items():
+        for key, callback in self._by_key.items():
             if key in states:
                 callback.set_state(copy.deepcopy(states[key]))
 
@@ -164,7 +162,7 @@ class LambdaCallback(Callback):
 
         return call
 
-    def _attach(self, loop: "MainLoop") -> None:
+    def _attach(self, loop: Loop) -> None:
         if self.task_name is not None:
             loop.task(self.task_name)
 
@@ -176,15 +174,17 @@ class NaNDetector(Callback):
     allows `patience` of those in all (none without `allow_rollback`), and stops at the next.
     """
 
+    _state_fields = ("failures",)
+
     def __init__(self, patience: int = 3, log: bool = True) -> None:
         super().__init__(log)
-        self.patience, self.failures = count(patience, "patience"), 0
+        self.patience, self.failures = integer(patience, "patience"), 0
 
     def task_start(self, task: Task) -> None:
         if task is task.loop.train_task:
             self._stop_if_spent(task)
 
-    def _undone(self, task: Task, back_to: int) -> None:
+    def _count_failure(self, task: Task, back_to: int) -> None:
         self.failures += 1
         self.say(task, f"NaN or infinity by step {task.step}: back to the state of step {back_to}")
         self._stop_if_spent(task)
@@ -192,18 +192,10 @@ class NaNDetector(Callback):
     def _stop_if_spent(self, task: Task) -> None:
         if self.failures > (self.patience if task.loop.allow_rollback else 0):
             task.loop.stop("nan")
-            warnings.warn(
+            warn(
                 f"training stopped at step {task.step} after {self.failures} NaN or infinite "
-                "step(s), with finite weights; check the data, lower lr or set clipnorm",
-                RuntimeWarning,
-                stacklevel=2,
+                "step(s), with finite weights; check the data, lower lr or set clipnorm"
             )
-
-    def get_state(self) -> Any:
-        return {"failures": self.failures}
-
-    def set_state(self, state: Any) -> None:
-        self.failures = state["failures"]
 
 
 class CheckpointEpoch(Callback):
@@ -212,12 +204,16 @@ class CheckpointEpoch(Callback):
     A loop with a checkpoint path that is given none adds its own.
     """
 
-    def __init__(self, task_name: str | None = None, freq: Any = 1.0, log: bool = True) -> None:
+    _state_fields = ("since",)
+
+    def __init__(
+        self, task_name: str | None = None, freq: Timer | float = 1.0, log: bool = True
+    ) -> None:
         super().__init__(log)
         self.task_name, self.freq = task_name, as_timer(freq)
-        self._since = Timer.reading(None)
+        self.since = Timer.reading(None)
 
-    def _attach(self, loop: "MainLoop") -> None:
+    def _attach(self, loop: Loop) -> None:
         self._task = loop.train_task if self.task_name is None else loop.task(self.task_name)
 
     def batch_end(self, task: Task, results: Results) -> None:
@@ -225,12 +221,6 @@ class CheckpointEpoch(Callback):
             self.epoch_end(task, results)
 
     def epoch_end(self, task: Task, results: Results) -> None:
-        if task is self._task and self.freq.is_due(task, self._since):
-            self._since = Timer.reading(task)
+        if task is self._task and self.freq.is_due(task, self.since):
+            self.since = Timer.reading(task)
             task.loop.save()
-
-    def get_state(self) -> Any:
-        return {"since": self._since}
-
-    def set_state(self, state: Any) -> None:
-        self._since = state["since"]

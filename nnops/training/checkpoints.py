@@ -9,7 +9,7 @@ import json
 import math
 import os
 import re
-import warnings
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -18,16 +18,19 @@ import numpy as np
 
 from nnops import files
 from nnops.archive import container, manifest, records
-from nnops.archive.source import Source, as_path, is_archive
+from nnops.archive.source import Source, is_archive
 from nnops.backend.state import checked_variable
 from nnops.errors import ArchiveError, ArchiveExistsError
+from nnops.files import as_path
 from nnops.graph import Variable
 from nnops.graph.traversal import map_leaves
 from nnops.training import locking
-from nnops.training.checks import count
+from nnops.training.notices import warn
+from nnops.validate import integer
 
 VERSION = 1  # of the record's layout, which docs/training.md describes
 
+PathLike = str | os.PathLike[str]
 Record = dict[str, Any]
 
 
@@ -36,21 +39,21 @@ class Checkpoints:
 
     def __init__(
         self,
-        path: Any = None,
-        obj: Any = None,
-        variables: Any = (),
+        path: PathLike | None = None,
+        obj: object = None,
+        variables: Variable | Iterable[Variable] = (),
         increasing: bool = True,
         max_checkpoint: int | None = -1,
-        save_history: Any = None,
+        save_history: PathLike | bool | None = None,
         allow_pickle: bool = False,
     ) -> None:
         self.path = None if path is None else as_path(path)
         listed = [variables] if isinstance(variables, Variable) else variables or ()
         self.obj, self.extras = obj, [checked_variable(v, "variables=") for v in listed]
         self.increasing, self.allow_pickle = bool(increasing), allow_pickle
-        self.limit = count(-1 if max_checkpoint is None else max_checkpoint, "max_checkpoint", -1)
+        self.limit = integer(-1 if max_checkpoint is None else max_checkpoint, "max_checkpoint", -1)
         if save_history is True:
-            save_history = self.path and f"{self.path}.history.json"
+            save_history = self.path is not None and f"{self.path}.history.json"
         self.history_path = as_path(save_history) if save_history else None
         self.latest: Path | None = None
         self._in_memory: Record | None = None
@@ -78,7 +81,9 @@ class Checkpoints:
         if self.path is None:
             return self._in_memory
         skipped = []
-        for number, file in reversed(self._files().items()):
+        for number, file in reversed(self._entries().items()):
+            if not file.is_file():
+                continue
             if (found := _manifest(file)) and "training" not in found:
                 skipped.append(f"{file} is a saved model, not a checkpoint")
                 continue
@@ -89,9 +94,13 @@ class Checkpoints:
                     raise  # going back to an older one would lose work
                 skipped.append(str(error))
                 continue
-            _check_version(record, file)
+            if (version := record.get("version")) != VERSION:
+                raise ArchiveError(
+                    f"cannot resume from {file}: its training record has version {version}, "
+                    f"and this nnops reads {VERSION}; upgrade nnops"
+                )
             for reason in skipped:
-                warnings.warn(f"{reason}; resuming from {file}", RuntimeWarning, stacklevel=2)
+                warn(f"{reason}; resuming from {file}")
             self.latest, self._bests = file, record["bests"]
             self._own = self._files_of(record, number)
             return record
@@ -108,7 +117,7 @@ class Checkpoints:
         if self.is_one_file or record.get("number", number) == number:  # else it is a copy
             own[number] = _checksum(self._name(number))
         if "earlier" not in record and self.limit > 0:  # release 1 listed none
-            for older in (n for n in reversed(self._files()) if n < number):
+            for older in (n for n in reversed(self._entries()) if n < number):
                 with suppress(ArchiveError):
                     other = records.read(self._name(older), self.allow_pickle)
                     if _leads_to(other, record):
@@ -134,7 +143,7 @@ class Checkpoints:
             copies = [Variable(v.read(), v.spec, v.name) for v in record["variables"]]
             self._in_memory = record | {"variables": copies}
             return
-        number = max(self._numbers(), default=-1) + 1 if self.increasing else 0
+        number = max(self._entries(), default=-1) + 1 if self.increasing else 0
         file = self._name(number)
         if file.is_dir():
             raise ArchiveExistsError(f"{file} is a folder; a checkpoint needs a file's path")
@@ -145,9 +154,8 @@ class Checkpoints:
             monitor, score = record["best"]["monitor"], record["best"]["score"]
             bests = [b for b in bests if b["monitor"] != monitor or b["score"] < score]
             bests.append({"number": number, "monitor": monitor, "score": score})
-        earlier = [[n, checksum] for n, checksum in self._own.items() if n != number]
-        record = {"version": VERSION, **record, "bests": bests}
-        record |= {"number": number, "earlier": earlier}
+        earlier = {n: checksum for n, checksum in self._own.items() if n != number}
+        record = record | {"version": VERSION, "bests": bests, "number": number, "earlier": earlier}
         shown = record["variables"] if self.obj is None else self.obj
         records.write(file, shown, self.extras, record, self.allow_pickle)
         self.latest, self._bests, self._own[number] = file, bests, _checksum(file)
@@ -159,12 +167,9 @@ class Checkpoints:
 
     def _rotate(self, newest: int) -> None:
         assert self.path is not None
-        stem = glob.escape(self.path.name[:40])
-        for leftover in self.path.parent.glob(f".{stem}*.tmp"):  # of a save that was killed
-            ending = r"\.\d+" if self.increasing else ""
-            if re.fullmatch(
-                rf"\.{re.escape(self.path.name)}{ending}\.\w{{16}}\.tmp", leftover.name
-            ):
+        name = re.escape(self.path.name) + (r"\.\d+" if self.increasing else "")
+        for leftover in self.path.parent.glob(".*.tmp"):  # of a save that was killed
+            if re.fullmatch(rf"\.{name}\.\w{{16}}\.tmp", leftover.name):
                 leftover.unlink(missing_ok=True)
         if not self.increasing or self.limit <= 0:
             return
@@ -179,25 +184,19 @@ class Checkpoints:
 
     def save_history(self, history: dict[str, Any]) -> None:
         if self.history_path is not None:
-            self.history_path.parent.mkdir(parents=True, exist_ok=True)
-            draft = self.history_path.with_name(f".{self.history_path.name}.tmp")
-            draft.write_text(json.dumps(map_leaves(_as_json, history), indent=1) + "\n")
-            os.replace(draft, self.history_path)
+            text = json.dumps(map_leaves(_as_json, history), indent=1) + "\n"
+            files.write(self.history_path, [text.encode()])
 
     def _name(self, number: int) -> Path:
         return Path(f"{self.path}.{number}" if self.increasing else f"{self.path}")
 
-    def _numbers(self) -> list[int]:
-        """The numbers that are taken, by anything."""
+    def _entries(self) -> dict[int, Path]:
+        """All that has a checkpoint's name, oldest first."""
         assert self.path is not None
         names = self.path.parent.glob(f"{glob.escape(self.path.name)}.*")
         endings = (file.name[len(self.path.name) + 1 :] for file in names)
-        return sorted(int(e) for e in endings if re.fullmatch("0|[1-9][0-9]*", e))
-
-    def _files(self) -> dict[int, Path]:
-        """Oldest first."""
-        names = {n: self._name(n) for n in (self._numbers() if self.increasing else [0])}
-        return {number: file for number, file in names.items() if file.is_file()}
+        numbers = sorted(int(e) for e in endings if re.fullmatch("0|[1-9][0-9]*", e))
+        return {number: self._name(number) for number in (numbers if self.increasing else [0])}
 
 
 def _manifest(file: Path) -> dict[str, Any] | None:
@@ -251,14 +250,6 @@ def _is_free_for_history(file: Path) -> bool:
         tasks = json.loads(file.read_bytes()).values()
         return all(isinstance(values, list) for task in tasks for values in task.values())
     return False
-
-
-def _check_version(record: Record, file: Path) -> None:
-    if record["version"] != VERSION:
-        raise ArchiveError(
-            f"cannot resume from {file}: its training record has version {record['version']}, "
-            f"and this nnops reads {VERSION}; upgrade nnops"
-        )
 
 
 def _as_json(value: Any) -> Any:

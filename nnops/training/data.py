@@ -1,8 +1,9 @@
 """Batches from arrays or from any re-iterable, in passes that can be entered at any batch."""
 
+import copy
 import itertools
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -10,19 +11,21 @@ import xxhash
 
 from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph import Tensor
-from nnops.training.checks import count
 from nnops.training.generators import Draws
+from nnops.training.notices import warn
+from nnops.validate import integer
 
-Batch = tuple[Any, ...]
+Batch = tuple[np.ndarray, ...]
+Rest = Iterator[Batch] | None  # of a pass, if it has begun
 Inputs = Sequence[Tensor] | None  # the step's inputs, if it is a `K.function`
 
 
 def batching(batch_size: int, n: int, seed: int | None = None) -> Iterator[tuple[int, int]]:
     """The `(start, end)` of each batch of `n` rows. A `seed` shuffles the batches' order."""
-    size, n = count(batch_size, "batch_size", 1), count(n, "n")
+    size, n = integer(batch_size, "batch_size", 1), integer(n, "n")
     bounds = [(start, min(start + size, n)) for start in range(0, n, size)]
     if seed is not None:
-        order = np.random.RandomState(count(seed, "seed", 0, 2**32 - 1)).permutation(len(bounds))
+        order = np.random.RandomState(integer(seed, "seed", 0, 2**32 - 1)).permutation(len(bounds))
         bounds = [bounds[i] for i in order]
     return iter(bounds)
 
@@ -71,7 +74,7 @@ class Arrays:
     def get_state(self) -> dict[str, Any]:
         return {}
 
-    def seek(self, state: dict[str, Any], number: int, seed: int, start: int | None) -> Any:
+    def seek(self, state: dict[str, Any], number: int, seed: int, start: int | None) -> Rest:
         """Stand where `number` passes have ended. Return the rest of the next, if it had begun."""
         return None if start is None else self.open(number, seed, start)
 
@@ -130,13 +133,13 @@ class Stream:
 
     def get_state(self) -> dict[str, Any]:
         digests = {"passes": list(self._digests), "so_far": self._digest.hexdigest()}
-        draws = [[number, draws.get_state()] for number, draws in self._draws.items()]
+        draws = {number: asdict(draws) for number, draws in self._draws.items()}
         return {"batches": self.batches, **digests, "draws": draws}
 
-    def seek(self, state: dict[str, Any], number: int, seed: int, start: int | None) -> Any:
+    def seek(self, state: dict[str, Any], number: int, seed: int, start: int | None) -> Rest:
         """Data that reshuffles itself is read through again, without training, to catch up."""
         digests, is_same = state["passes"], True
-        self._draws = {i: Draws(saved) for i, saved in state.get("draws", ())}
+        self._draws = {i: Draws(**copy.deepcopy(d)) for i, d in state.get("draws", {}).items()}
         is_steady = isinstance(self.source, list | tuple) or len(set(digests)) == 1 < len(digests)
         if not is_steady and not hasattr(self.source, "set_epoch"):
             is_same = sum(not self._replay(i, digest) for i, digest in enumerate(digests)) == 0
@@ -150,11 +153,9 @@ class Stream:
             skipped = sum(1 for _ in itertools.islice(rest, start))
             is_same &= skipped == start and self._digest.hexdigest() == state["so_far"]
         if not is_same:
-            warnings.warn(
+            warn(
                 f"{self._place} does not repeat the batches it gave before the checkpoint, so the "
-                "run goes on but will not match an unbroken one; seed its shuffling",
-                RuntimeWarning,
-                stacklevel=2,
+                "run goes on but will not match an unbroken one; seed its shuffling"
             )
         return rest
 
@@ -184,15 +185,15 @@ def as_batches(
     return Stream(data, inputs, place)
 
 
-def _is_array(value: Any) -> bool:
+def _is_array(value: object) -> bool:
     return hasattr(value, "shape") and not isinstance(value, Tensor)
 
 
-def _is_iterable(value: Any) -> bool:
+def _is_iterable(value: object) -> bool:
     return isinstance(value, Iterable) or hasattr(value, "__getitem__")
 
 
-def _holds_numbers(value: Any) -> bool:
+def _holds_numbers(value: object) -> bool:
     """Whether `value` is a nested list of plain numbers."""
     while isinstance(value, list) and value:
         value = value[0]

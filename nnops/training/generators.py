@@ -6,6 +6,7 @@ import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
@@ -70,6 +71,7 @@ def forked(states: States) -> Iterator[None]:
         set_states(outside)
 
 
+@dataclass
 class Draws:
     """Where the generators stood when one pass over some data drew from them.
 
@@ -78,15 +80,10 @@ class Draws:
     these gets the same random numbers.
     """
 
-    def __init__(self, saved: dict[str, Any] | None = None) -> None:
-        saved = saved or {}
-        self.start: States = saved.get("start", {})
-        self.jumps: dict[int, States] = dict(saved.get("jumps", ()))
-        self.used: list[str] = saved.get("used", [])  # what the first item drew from
-        self.is_repeatable: bool = saved.get("is_repeatable", True)
-
-    def get_state(self) -> dict[str, Any]:
-        return vars(self) | {"jumps": list(self.jumps.items())}
+    start: States = field(default_factory=dict)
+    jumps: dict[int, States] = field(default_factory=dict)
+    used: list[str] = field(default_factory=list)  # what the first item drew from
+    is_repeatable: bool = True
 
     def follow(self, items: Iterator[Item]) -> Iterator[Item]:
         """`items`, with the states that are on record put back, and the others recorded."""
@@ -96,10 +93,7 @@ class Draws:
         left = _moved(get_states(self.start), self.start)
         self.used = list(left)
         yield from first
-        if left:
-            yield from self._watch(items, left)
-        else:
-            yield from items
+        yield from self._watch(items, left) if left else items
         # Of a pass that has ended, little is kept.
         self.start = _moved(self.start, get_states(self.start.keys() - left.keys()))
         self.is_repeatable, self.jumps = self.is_repeatable and not self.jumps, {}

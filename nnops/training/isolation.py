@@ -11,6 +11,7 @@ from nnops.graph import Variable
 from nnops.module import state as carried
 from nnops.roles import BatchNormStatistic, CarriedState, RandomState, has_roles
 from nnops.training import generators
+from nnops.training.state import State
 
 
 class Isolation:
@@ -20,14 +21,12 @@ class Isolation:
     moving statistics and global generators that the task shares with training.
     """
 
-    def __init__(
-        self, func: object, variables: Sequence[Variable], trained: Sequence[Variable]
-    ) -> None:
+    def __init__(self, func: object, state: State, trained: Sequence[Variable]) -> None:
         shared = {v for v in trained if has_roles(v, (RandomState, BatchNormStatistic))}
         if isinstance(func, Function) and func.training is not None:
             shared &= {variable for variable, _ in func.program().updates}
-        self._variables = variables
-        self._carried = [v for v in variables if has_roles(v, CarriedState)]
+        self._state = state
+        self._carried = [v for v in state.variables if has_roles(v, CarriedState)]
         self._own = {*shared, *self._carried}
         self._last_shape: tuple[int, ...] = ()
         self.paused: dict[str, Any] | None = None  # the state of a pass that was interrupted
@@ -39,7 +38,7 @@ class Isolation:
             try:
                 self._last_shape = tuple(paused["shape"]) if paused else ()
                 if paused:
-                    self._write(paused["values"])
+                    self._state.write(paused["values"])
                 elif is_new_pass:
                     carried.reset(self._carried, None, "validation")
                 yield
@@ -49,7 +48,7 @@ class Isolation:
                     "shape": self._last_shape,
                 }
             finally:
-                self._write(outside)
+                self._state.write(outside)
 
     def fit(self, batch: Sequence[np.ndarray]) -> None:
         """Give the carried state as many rows as `batch`, which continues the first of them."""
@@ -66,9 +65,4 @@ class Isolation:
                 carried.reset([state], np.arange(old, new), "validation")
 
     def _read(self) -> list[np.ndarray | None]:
-        return [v.read() if v in self._own else None for v in self._variables]
-
-    def _write(self, values: Sequence[np.ndarray | None]) -> None:
-        for variable, value in zip(self._variables, values, strict=True):
-            if value is not None and value is not variable.read():
-                variable.write(value)
+        return [v.read() if v in self._own else None for v in self._state.variables]

@@ -6,13 +6,13 @@ The operating system holds the lock, so it ends with the process however that di
 import os
 import sys
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from nnops.errors import ArchiveExistsError
+from nnops.training.notices import warn
 
 _held: set[BinaryIO] = set()
 _changing = threading.Lock()  # so that no fork sees a lock that is not in `_held`
@@ -68,11 +68,7 @@ def locked(path: Path) -> Iterator[None]:
         ) from None
     except OSError as error:
         if os.access(path.parent, os.W_OK | os.X_OK):  # or else the first save will explain
-            warnings.warn(
-                f"cannot lock {name} ({error.strerror}), so a second run on {path} is not refused",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+            warn(f"cannot lock {name} ({error.strerror}), so a second run on {path} is not refused")
     try:
         yield
     finally:

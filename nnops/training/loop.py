@@ -1,28 +1,31 @@
 """The main loop. It pulls batches, fires hooks, and between batches does what callbacks asked."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any, Self
 
 from nnops import settings
 from nnops.backend.functions import Function
 from nnops.errors import ArgumentError, DTypeError
+from nnops.graph import Variable
 from nnops.training import signals
-from nnops.training.callbacks import Callback, CheckpointEpoch, Hooks, NaNDetector
-from nnops.training.checkpoints import Checkpoints
-from nnops.training.checks import class_names, count, listed
+from nnops.training.callbacks import Callback, CheckpointEpoch, Hooks, NaNDetector, listed
+from nnops.training.checkpoints import Checkpoints, PathLike
 from nnops.training.distributed import Cluster, join_cluster
 from nnops.training.distributed.run import SharedRun
-from nnops.training.progress import Printer
+from nnops.training.progress import Labels, Printer, class_names
 from nnops.training.run import Run
-from nnops.training.scoring import KeepBest
-from nnops.training.tasks import Task, Timer, as_timer
+from nnops.training.scoring import KeepBest, Monitor
+from nnops.training.tasks import Loop, Task
+from nnops.training.timers import Timer, as_timer
+from nnops.validate import integer
+
+Step = Callable[..., Any]
 
 _EVERY_EPOCH = Timer(percentage=1.0)
 
 
-class MainLoop:
+class MainLoop(Loop):
     """Runs a training task, validates as it goes, and evaluates at the end.
 
     `shuffle_level` 0 keeps the order of arrays, 1 shuffles their batches and 2 their rows. With
@@ -41,56 +44,50 @@ class MainLoop:
         shuffle_level: int = 0,
         allow_rollback: bool = True,
         verbose: int = 2,
-        labels: Any = None,
+        labels: Labels = None,
         *,
         distributed: bool = False,
     ) -> None:
-        self.batch_size = count(batch_size, "batch_size", 1)
-        self.seed = settings.randint() if seed is None else count(seed, "seed", 0, 2**32 - 1)
-        self.shuffle_level = count(shuffle_level, "shuffle_level", 0, 2)
+        self.batch_size = integer(batch_size, "batch_size", 1)
+        self.seed = settings.randint() if seed is None else integer(seed, "seed", 0, 2**32 - 1)
+        self.shuffle_level = integer(shuffle_level, "shuffle_level", 0, 2)
         self.allow_rollback = bool(allow_rollback)
-        self.verbose = count(
-            int(verbose) if isinstance(verbose, bool) else verbose, "verbose", 0, 4
-        )
+        verbose = integer(int(verbose) if isinstance(verbose, bool) else verbose, "verbose", 0, 4)
         self.labels = class_names(labels)
         self.cluster = join_cluster() if distributed else Cluster()
-        self.verbose = self.verbose if self.cluster.is_chief else 0
-        self.epochs, self.valid_freq = 1, _EVERY_EPOCH
+        self.verbose = verbose if self.cluster.is_chief else 0
+        self.valid_freq = _EVERY_EPOCH
         self.callbacks: list[Callback] = []
-        self.valid_task: Task | None = None
-        self.eval_task: Task | None = None
-        self._train_task: Task | None = None
         self._checkpoints = Checkpoints()
-        self._printer = Printer(self.verbose)
-        self._run: Run | None = None
+        self._printer = Printer(self.verbose, self.callbacks)
 
-    # Setting up
-
-    def set_train_task(self, func: Any, data: Any, epoch: int = 1, name: str = "train") -> Self:
+    def set_train_task(self, func: Step, data: Any, epoch: int = 1, name: str = "train") -> Self:
         """`func(*batch)` makes one step, and returns the loss first. It runs `epoch` passes."""
-        epochs = count(epoch, "the number of epochs")
+        epochs = integer(epoch, "the number of epochs")
         self._train_task = self._task(func, data, name, self.shuffle_level)
         self.epochs = epochs
         return self
 
     def set_valid_task(
-        self, func: Any, data: Any, freq: Timer | float = _EVERY_EPOCH, name: str = "valid"
+        self, func: Step, data: Any, freq: Timer | float = _EVERY_EPOCH, name: str = "valid"
     ) -> Self:
         """A pass over `data` whenever `freq` says, and after the last step."""
         timer = as_timer(freq)
         self.valid_task, self.valid_freq = self._task(func, data, name, 0), timer
         return self
 
-    def set_eval_task(self, func: Any, data: Any, name: str = "eval") -> Self:
+    def set_eval_task(self, func: Step, data: Any, name: str = "eval") -> Self:
         """One pass over `data`, with the weights that training ended on."""
         self.eval_task = self._task(func, data, name, 0)
         return self
 
-    def _task(self, func: Any, data: Any, name: str, shuffle_level: int) -> Task:
+    def _task(self, func: Step, data: Any, name: str, shuffle_level: int) -> Task:
         func = self.cluster.function(func) if isinstance(func, Function) else func
         return Task(self, func, data, name, self.batch_size, shuffle_level)
 
-    def set_callbacks(self, callbacks: Any, *more: Callback) -> Self:
+    def set_callbacks(
+        self, callbacks: Callback | Sequence[Callback | None] | None, *more: Callback
+    ) -> Self:
         """Replace the callbacks. Their hooks fire in this order."""
         given = [callback for callback in (*listed(callbacks), *more) if callback is not None]
         for callback in given:
@@ -103,12 +100,12 @@ class MainLoop:
 
     def set_checkpoint(
         self,
-        path: Any = None,
-        obj: Any = None,
-        variables: Any = (),
+        path: PathLike | None = None,
+        obj: object = None,
+        variables: Variable | Iterable[Variable] = (),
         increasing: bool = True,
         max_checkpoint: int = -1,
-        save_history: Any = None,
+        save_history: PathLike | bool | None = None,
         allow_pickle: bool = False,
     ) -> Self:
         """Save to `path.0`, `path.1` and so on, or just to `path` if not `increasing`.
@@ -122,79 +119,11 @@ class MainLoop:
         self._checkpoints = Checkpoints(
             path, obj, variables, increasing, max_checkpoint, save_history, allow_pickle
         )
+        self.checkpoint = None
         return self
 
-    # Looking
-
-    @property
-    def train_task(self) -> Task:
-        if self._train_task is None:
-            raise ArgumentError("the loop has no training task; call set_train_task first")
-        return self._train_task
-
-    @property
-    def tasks(self) -> list[Task]:
-        return [task for task in (self._train_task, self.valid_task, self.eval_task) if task]
-
-    def task(self, name: str) -> Task:
-        for task in self.tasks:
-            if task.name == name:
-                return task
-        names = [task.name for task in self.tasks]
-        raise ArgumentError(f"the loop has no task {name!r}; its tasks are {names}")
-
-    @property
-    def history(self) -> dict[str, dict[str, list[Any]]]:
-        """`history[task name][output name]` lists that output's mean in each pass."""
-        return {task.name: task.history for task in self.tasks}
-
-    @property
-    def step(self) -> int:
-        """The training batches run so far, those before a resumption included."""
-        return self.train_task.step
-
-    @property
-    def best_step(self) -> int | None:
-        """The step at which the best model was scored."""
-        return self._run.best.step if self._run and self._run.best else None
-
-    @property
-    def stop_reason(self) -> str | None:
-        """`"finished"`, `"early"`, `"nan"`, `"interrupted"`, or what a callback gave `stop`."""
-        return self._run.stop_reason if self._run else None
-
-    @property
-    def checkpoint(self) -> Path | None:
-        """The newest checkpoint file that this loop wrote or resumed from."""
-        return self._checkpoints.latest
-
-    # For callbacks. A request takes effect once the batch, or the validation pass, has ended.
-
-    def stop(self, reason: str = "stopped") -> None:
-        """End the run. A checkpoint is saved, from which `run(resume=True)` carries on."""
-        self._running().asked.stop = self._running().asked.stop or reason
-
-    def save(self) -> None:
-        """Save a checkpoint."""
-        self._running().asked.save = True
-
-    def rollback(self) -> None:
-        """Go back to the best model, if there is one and `allow_rollback` is on."""
-        self._running().asked.rollback = self.allow_rollback
-
     def say(self, message: str, verbose: int = 1) -> None:
-        """Print a line if the loop is at least that verbose."""
         self._printer.line(message, verbose)
-
-    def _propose_best(self, judge: KeepBest, monitor: str, score: float) -> None:
-        self._running().propose_best(judge, monitor, score)
-
-    def _running(self) -> Run:
-        if self._run is None:
-            raise ArgumentError("the loop is not running; ask this from a callback's hook")
-        return self._run
-
-    # Running
 
     def run(self, resume: bool = False) -> Self:
         """Train. With `resume`, carry on from the newest checkpoint if there is one.
@@ -202,17 +131,17 @@ class MainLoop:
         Ctrl-C or SIGTERM finishes the batch, saves, and returns with `stop_reason` set.
         """
         self._check_tasks()
-        self._printer = Printer(self.verbose)
+        self._printer = Printer(self.verbose, self.callbacks)
         own = [c for c in self.callbacks if self.cluster.is_chief or not c.chief_only]
         hooks = Hooks([self._printer, *own, *self._default_callbacks()])
-        with self.cluster._together(), ExitStack() as stack:
+        with self.cluster._channel.guarded(), ExitStack() as stack:
             for callback in hooks.callbacks:
                 callback._attach(self)
                 stack.callback(callback._close)
             if self.cluster.is_chief:
                 stack.enter_context(self._checkpoints.locked())
-            kind = SharedRun if self.cluster.size > 1 else Run
-            self._run = run = kind(self, hooks, self._checkpoints)
+            setup = self, hooks, self._checkpoints
+            run = SharedRun(*setup, self.cluster._channel) if self.cluster.size > 1 else Run(*setup)
             run.start(resume)
             stack.enter_context(signals.deferred(run.interrupt))
             run.train()
@@ -239,6 +168,6 @@ class MainLoop:
         if lacks(NaNDetector):
             yield NaNDetector()
         if lacks(KeepBest) and self.allow_rollback and self.valid_task:
-            yield KeepBest()
+            yield KeepBest(Monitor(None, None))
         if lacks(CheckpointEpoch) and self._checkpoints.path:
             yield CheckpointEpoch()

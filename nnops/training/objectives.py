@@ -12,7 +12,8 @@ from nnops.backend.measures import Measure, declare
 from nnops.backend.shapes import lookup
 from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph import Tensor
-from nnops.graph.spec import as_array, is_integer
+from nnops.graph.spec import as_array
+from nnops.validate import is_integer
 
 Pair = tuple[Tensor, Tensor]  # the targets and the predictions for them
 

@@ -3,7 +3,6 @@
 The model is outlined in inference mode and without its numbers, so that no rate is part of it.
 """
 
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -16,6 +15,7 @@ from nnops.backend.measures import measure_of
 from nnops.errors import ArgumentError
 from nnops.graph import Tensor, Variable
 from nnops.graph.traversal import post_order
+from nnops.training.notices import warn
 from nnops.training.scalars import fed_nodes
 
 Outline = dict[str, Any]
@@ -85,22 +85,17 @@ def _digests(
             facts += [tuple(node.shape)]
         elif node.primitive == "constant":
             facts += [xxhash.xxh3_64_hexdigest(node.attrs["value"].tobytes())] if training else []
-        elif len(needs := _needs(node, training)) < len(node.inputs) or _is_passed_over(node):
+        elif len(needs := _needs(node, training)) < len(node.inputs) or (
+            node.primitive in _PASSED_OVER and len(needs) == 1
+        ):
             found[node] = found[needs[0]]
             continue
         else:
             attrs = {k: v for k, v in node.attrs.items() if k != "shape" and not callable(v)}
-            facts += [sorted(attrs.items()), [found[x] for x in needs if not _is_size(x)]]
+            operands = [found[x] for x in needs if x.ndim or x.dtype.kind != "i"]  # but no sizes
+            facts += [sorted(attrs.items()), operands]
         found[node] = _digest(facts)
     return found
-
-
-def _is_passed_over(node: Tensor) -> bool:
-    return node.primitive in _PASSED_OVER and len(node.inputs) == 1
-
-
-def _is_size(node: Tensor) -> bool:
-    return not node.ndim and node.dtype.kind == "i"
 
 
 def _digest(facts: object) -> str:
@@ -120,11 +115,9 @@ def check_model(saved: Outline, now: Outline) -> None:
         problem += f": it has {_listed(had - has)} where this run has {_listed(has - had)}"
     if saved["release"] == now["release"]:
         raise ArgumentError(f"{problem}; resume with the model that wrote it, or use another path")
-    warnings.warn(
+    warn(
         f"{problem}, unless nnops {saved['release']} only built its graph in another way; the run "
-        "goes on with this model and the checkpoint's weights",
-        RuntimeWarning,
-        stacklevel=2,
+        "goes on with this model and the checkpoint's weights"
     )
 
 
@@ -144,7 +137,7 @@ def report_changes(saved: Outline, now: Outline) -> None:
         )
     else:
         change = "the loss or optimizer is not the checkpoint's; the run goes on with the new one"
-    warnings.warn(change, RuntimeWarning, stacklevel=2)
+    warn(change)
 
 
 def _listed(items: Iterable[str]) -> str:

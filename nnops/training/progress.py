@@ -1,9 +1,8 @@
 """Printing: bars and tables on a terminal, plain lines anywhere else."""
 
-import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from typing import Any, Self
 
 import numpy as np
 from rich import box, progress
@@ -14,17 +13,22 @@ from rich.text import Text
 from nnops.backend.functions import Function
 from nnops.errors import ArgumentError
 from nnops.training.callbacks import Callback
-from nnops.training.checks import amount
 from nnops.training.results import Results, Totals, checked_result, is_confusion_matrix, scalars
-from nnops.training.tasks import Task
-
-if TYPE_CHECKING:
-    from nnops.training.loop import MainLoop
+from nnops.training.tasks import Loop, Task
+from nnops.validate import integer, number
 
 _REDRAW_SECONDS = 0.1
 _MAX_PRINTED_CLASSES = 30
 
+Labels = int | Iterable[object] | None
 Values = Mapping[str, Any] | Iterable[tuple[str, Any]]
+
+
+def class_names(labels: Labels) -> list[str] | None:
+    """Names from `labels`, which is their count or the names themselves."""
+    if isinstance(labels, Iterable):
+        return list(map(str, labels))
+    return None if labels is None else class_names(range(integer(labels, "labels", 1)))
 
 
 def describe(results: Results) -> str:
@@ -63,10 +67,9 @@ def print_confusion(title: str, results: Results, labels: Sequence[str] | None) 
 class _Bar:
     """A bar that vanishes when closed. It has no thread, and is drawn only on a terminal."""
 
-    def __init__(self, label: str, total: float | None) -> None:
-        console = Console()
+    def __init__(self, label: str, total: float | None, is_shown: bool = True) -> None:
         self._drawn_at, self._bar = 0.0, None
-        if console.is_terminal:
+        if is_shown and (console := Console()).is_terminal:
             rest = Column(ratio=1, no_wrap=True)  # on a narrow terminal, cut the values short
             self._bar = progress.Progress(
                 progress.TextColumn("{task.description}", markup=False),
@@ -81,14 +84,11 @@ class _Bar:
             )
             self._id = self._bar.add_task(label, total=total, values="")
 
-    def is_stale(self) -> bool:
-        return self._bar is not None and time.monotonic() > self._drawn_at + _REDRAW_SECONDS
-
-    def draw(self, done: float, results: Results) -> None:
-        assert self._bar is not None
-        self._bar.start()
-        self._bar.update(self._id, completed=done, values=describe(results), refresh=True)
-        self._drawn_at = time.monotonic()
+    def draw(self, done: float, results: Callable[[], Results]) -> None:
+        if self._bar is not None and time.monotonic() > self._drawn_at + _REDRAW_SECONDS:
+            self._bar.start()
+            self._bar.update(self._id, completed=done, values=describe(results()), refresh=True)
+            self._drawn_at = time.monotonic()
 
     def close(self) -> None:
         if self._bar is not None and self._drawn_at:
@@ -113,16 +113,16 @@ class Progbar:
         if self._items is not None:
             target = len(target) if isinstance(target, Sized) else None
         if target is not None:
-            amount(target, "target")
+            number(target, "target")
         self.target, self.name, self.verbose = target, name or "Progress", verbose
         self.reset()
 
     def reset(self) -> None:
         """Start again from nothing."""
-        self.seen: Any = 0
+        self.seen: float = 0
         self._totals: dict[str, Totals] = {}
         self._pending: Results = {}
-        self._bar = _Bar(self.name, self.target) if self.verbose else None
+        self._bar = _Bar(self.name, self.target, bool(self.verbose))
         self._started, self._is_open = time.monotonic(), True
 
     @property
@@ -136,9 +136,9 @@ class Progbar:
     def __getitem__(self, name: str) -> Any:
         return (self._pending | self.means)[name]
 
-    def add(self, n: int = 1, values: Values = (), **named: Any) -> Self:
+    def add(self, n: float = 1, values: Values = (), **named: Any) -> Self:
         """Move on by `n`. A bar that had reached its target starts again."""
-        amount(n, "the amount added")
+        number(n, "the amount added")
         for name, value in dict(values, **named).items():
             self[name] = value
         pending = self._pending
@@ -146,19 +146,18 @@ class Progbar:
             self.reset()
         self._pending, self.seen = {}, self.seen + n
         for name, value in pending.items() if n else ():
-            self._totals.setdefault(name, Totals({})).add({name: value}, n, {})
+            self._totals.setdefault(name, Totals({}, {})).add({name: value}, n, {})
         if self.target is not None and self.seen >= self.target:
             self.close()
-        elif self._bar is not None and self._bar.is_stale():
-            self._bar.draw(self.seen, self.means)
+        self._bar.draw(self.seen, lambda: self.means)
         return self
 
-    def update(self, current: int, values: Values = (), **named: Any) -> Self:
+    def update(self, current: float, values: Values = (), **named: Any) -> Self:
         """Move to `current`."""
         return self.add(current - (self.seen if self._is_open else 0), values, **named)
 
     def close(self) -> None:
-        if self._is_open and self._bar is not None:
+        if self._is_open and self.verbose:
             self._bar.close()
             done = self.seen if self.target is None else f"{self.seen}/{self.target}"
             _print_line(f"{self.name} {done}", self.means, self._started)
@@ -175,7 +174,7 @@ class Progbar:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, *error: object) -> None:
         self.close()
 
 
@@ -187,8 +186,8 @@ def _print_line(label: str, results: Results, started: float) -> None:
 class Printer(Callback):
     """All that a loop prints."""
 
-    def __init__(self, verbose: int) -> None:
-        self.verbose = verbose
+    def __init__(self, verbose: int, callbacks: Sequence[Callback]) -> None:
+        self.verbose, self._callbacks = verbose, callbacks
         self._bar: _Bar | None = None
         self._shown: Task | None = None
         self._started: dict[str, float] = {}
@@ -197,7 +196,7 @@ class Printer(Callback):
     def line(self, message: str, verbose: int) -> None:
         if self.verbose >= verbose:
             self._close()
-            print(message, file=sys.stdout, flush=True)
+            print(message, flush=True)
 
     def task_start(self, task: Task) -> None:
         self._started[task.name] = time.monotonic()
@@ -208,7 +207,7 @@ class Printer(Callback):
             self.line(f"  inputs {task.func.inputs}, outputs {task.output_names}", 4)
             self.line(f"  runs on {task.func.implementation}", 4)
         if task is task.loop.train_task:
-            names = [type(callback).__name__ for callback in task.loop.callbacks]
+            names = [type(callback).__name__ for callback in self._callbacks]
             self.line(f"  {task.loop.epochs} epochs, seed {task.loop.seed}, callbacks {names}", 4)
 
     def epoch_start(self, task: Task, data: Any) -> None:
@@ -220,8 +219,7 @@ class Printer(Callback):
         if self._bar is None or task is not self._shown:
             self._close()
             self._bar, self._shown = _Bar(_label(task, task.epoch + 1), task.batches), task
-        if self._bar.is_stale():
-            self._bar.draw(task.batch, task.totals.results(task.output_names))
+        self._bar.draw(task.batch, lambda: task.totals.results(task.output_names))
 
     def epoch_end(self, task: Task, results: Results) -> None:
         self._close()
@@ -230,7 +228,7 @@ class Printer(Callback):
         if self.verbose >= (2 if task is task.loop.eval_task else 3):
             print_confusion(task.name, results, task.loop.labels)
 
-    def summarize(self, loop: "MainLoop") -> None:
+    def summarize(self, loop: Loop) -> None:
         ending = {"finished": "Finished", "interrupted": "Interrupted"}.get(loop.stop_reason or "")
         parts = [f"{ending or f'Stopped ({loop.stop_reason})'} at step {loop.step}"]
         if loop.best_step is not None and loop.allow_rollback:

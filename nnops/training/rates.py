@@ -1,7 +1,6 @@
 """The learning rate: what it is computed from, and which value a resumed run takes."""
 
 import math
-import warnings
 import weakref
 from collections.abc import Iterable, Sequence
 
@@ -11,6 +10,7 @@ from nnops.backend.functions import Function
 from nnops.graph import Tensor, Variable, topological_order
 from nnops.graph.traversal import post_order
 from nnops.roles import BatchNormStatistic, CarriedState, LearningRate, Parameter, has_roles
+from nnops.training.notices import warn
 
 # Where this process's runs left each rate. To find it still there is no request for a change.
 _left: weakref.WeakKeyDictionary[Variable, bytes] = weakref.WeakKeyDictionary()
@@ -53,12 +53,10 @@ class Schedule:
         if _left.get(variable) == asked.tobytes():
             self._asked[variable] = asked_before
         elif asked != asked_before and asked != variable.read():
-            warnings.warn(
+            warn(
                 f"the learning rate {variable.name} started at {asked_before.item():g} and is "
                 f"{variable.read().item():g} in the checkpoint; the run goes on with the new "
-                f"value, {asked.item():g}",
-                RuntimeWarning,
-                stacklevel=2,
+                f"value, {asked.item():g}"
             )
             variable.write(asked)
 

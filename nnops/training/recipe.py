@@ -9,12 +9,11 @@ from nnops import backend as K
 from nnops.backend.functions import Function, as_updates
 from nnops.backend.optimizers import Optimizer
 from nnops.errors import ArgumentError, DTypeError, ShapeError
-from nnops.graph import Tensor, Variable
-from nnops.graph.lowering import Update
+from nnops.graph import Tensor, Update, Variable
 from nnops.graph.traversal import leaves
 from nnops.ops import Model
-from nnops.training.callbacks import Callback
-from nnops.training.checks import amount, listed
+from nnops.training.callbacks import Callback, listed
+from nnops.training.checkpoints import PathLike
 from nnops.training.data import Arrays, as_batches
 from nnops.training.feeding import Feeder
 from nnops.training.loop import MainLoop
@@ -26,8 +25,13 @@ from nnops.training.objectives import (
     confusion_matrix,
     multiply_weights,
 )
+from nnops.training.progress import Labels
 from nnops.training.results import is_confusion_matrix
 from nnops.training.scoring import EarlyStopGeneralizationLoss
+from nnops.training.timers import Timer
+from nnops.validate import number
+
+Tensors = Tensor | Sequence[Tensor] | Mapping[str, Tensor] | None
 
 
 class Predictor(Function):
@@ -41,12 +45,12 @@ class Predictor(Function):
 
 
 def train(
-    X: Any,
-    y_true: Any,
-    y_pred: Any,
+    X: Tensors,
+    y_true: Tensors,
+    y_pred: Tensors,
     train_data: Any,
     valid_data: Any = None,
-    valid_freq: Any = 1.0,
+    valid_freq: Timer | float = 1.0,
     patience: int = 3,
     threshold: float = 5,
     rollback: bool = True,
@@ -61,16 +65,16 @@ def train(
     batch_size: int = 256,
     epochs: int = 8,
     shuffle: bool = True,
-    optimizer: Any = "rmsprop",
+    optimizer: str | Optimizer | type[Optimizer] | None = "rmsprop",
     optz_kwargs: Mapping[str, Any] | None = None,
     updates: Any = None,
     init_vars: bool = True,
-    labels: Any = None,
+    labels: Labels = None,
     seed: int | None = 5218,
     verbose: int = 2,
     *,
     callbacks: Sequence[Callback] = (),
-    checkpoint: Any = None,
+    checkpoint: PathLike | Mapping[str, Any] | None = None,
     resume: bool = False,
     distributed: bool = False,
     mode: str = "auto",
@@ -162,7 +166,7 @@ def train(
     return predict
 
 
-def _tensors(value: Any, name: str) -> list[Tensor]:
+def _tensors(value: Tensors, name: str) -> list[Tensor]:
     found = [] if value is None else leaves(value)
     for item in found:
         if not isinstance(item, Tensor):
@@ -207,12 +211,14 @@ def _parameters(given: Any, objectives: list[Tensor]) -> list[Variable]:
 
 
 def _penalties(parameters: list[Variable], l1: float, l2: float) -> list[Tensor]:
-    penalty = K.regularizers.L1L2(amount(l1, "l1_regu"), amount(l2, "l2_regu"))
+    penalty = K.regularizers.L1L2(number(l1 or 0, "l1_regu"), number(l2 or 0, "l2_regu"))
     return [penalty(w) for w in parameters if (l1 or l2) and K.role.has_roles(w, K.role.Weight)]
 
 
 def _optimizer(
-    optimizer: Any, options: Mapping[str, Any] | None, updates: list[Update]
+    optimizer: str | Optimizer | type[Optimizer] | None,
+    options: Mapping[str, Any] | None,
+    updates: list[Update],
 ) -> Optimizer | None:
     if optimizer is None and updates:
         return None

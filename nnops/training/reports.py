@@ -2,21 +2,19 @@
 
 import math
 import time
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from nnops.archive.source import as_path
 from nnops.errors import import_optional
-from nnops.training.callbacks import Callback
-from nnops.training.checks import class_names, count, listed
-from nnops.training.progress import print_confusion, print_table
+from nnops.files import as_path, replacing
+from nnops.training.callbacks import Callback, listed
+from nnops.training.checkpoints import PathLike
+from nnops.training.progress import Labels, class_names, print_confusion, print_table
 from nnops.training.results import Results, is_confusion_matrix, scalars
-from nnops.training.tasks import Task
-
-if TYPE_CHECKING:
-    from nnops.training.loop import MainLoop
+from nnops.training.tasks import Loop, Output, Task
+from nnops.validate import integer
 
 _MAX_ANNOTATED_CLASSES = 20
 _REDRAW_SECONDS = 10  # a picture takes about half a second, and a pass may take far less
@@ -34,10 +32,10 @@ class EpochSummary(Callback):
 
     def __init__(
         self,
-        task_name: Any = None,
-        output_name: Any = None,
-        save_path: Any = None,
-        labels: Any = None,
+        task_name: str | Sequence[str] | None = None,
+        output_name: Output | Sequence[Output] | None = None,
+        save_path: PathLike | None = None,
+        labels: Labels = None,
         log: bool = True,
     ) -> None:
         super().__init__(log)
@@ -47,7 +45,7 @@ class EpochSummary(Callback):
         self._tasks: list[Task] = []
         self._is_stale, self._drawn_at = False, -math.inf
 
-    def _attach(self, loop: "MainLoop") -> None:
+    def _attach(self, loop: Loop) -> None:
         self._tasks = [loop.task(name) for name in self._task_names] or loop.tasks
         self.labels = self.labels or loop.labels
         if all(task.outputs for task in self._tasks):
@@ -57,12 +55,10 @@ class EpochSummary(Callback):
         if self.save_path is not None:
             import_optional("matplotlib", "EpochSummary's picture", "plot")
 
-    def _history(self, task: Task) -> dict[str, list[Any]]:
-        names = [task.output_name(output) for output in self._outputs if task.has_output(output)]
-        return {k: v for k, v in task.history.items() if k in names or not self._outputs}
-
     def _curves(self, task: Task) -> dict[str, list[float]]:
-        return {k: v for k, v in self._history(task).items() if not any(map(np.ndim, v))}
+        names = [task.output_name(output) for output in self._outputs if task.has_output(output)]
+        chosen = {k: v for k, v in task.history.items() if k in names or not self._outputs}
+        return {name: values for name, values in chosen.items() if not any(map(np.ndim, values))}
 
     def epoch_end(self, task: Task, results: Results) -> None:
         self._is_stale |= task in self._tasks
@@ -71,8 +67,8 @@ class EpochSummary(Callback):
 
     def _redraw(self) -> None:
         if self.save_path is not None and self._is_stale:
-            self.save_path.parent.mkdir(parents=True, exist_ok=True)
-            self.figure().savefig(self.save_path, dpi=120)
+            with replacing(self.save_path) as draft:
+                self.figure().savefig(draft, dpi=120)
             self._is_stale, self._drawn_at = False, time.monotonic()
 
     def task_end(self, task: Task, history: dict[str, list[Any]]) -> None:
@@ -140,18 +136,19 @@ class TensorBoard(Callback):
 
     chief_only = True
 
-    def __init__(self, log_dir: Any = "logs", every: int | None = None, log: bool = True) -> None:
+    def __init__(
+        self, log_dir: PathLike = "logs", every: int | None = None, log: bool = True
+    ) -> None:
         super().__init__(log)
-        self.log_dir: Path = as_path(log_dir)
-        self.every = None if every is None else count(every, "every", 1)
+        self.log_dir = as_path(log_dir)
+        self.every = None if every is None else integer(every, "every", 1)
         self._writers: dict[str, Any] = {}
 
-    def _attach(self, loop: "MainLoop") -> None:
-        def load(module: str) -> Any:
-            return import_optional(f"tensorboard.{module}", "the TensorBoard callback")
-
-        self._events = load("compat.proto.event_pb2")
-        self._files = load("summary.writer.event_file_writer")
+    def _attach(self, loop: Loop) -> None:
+        self._events, self._files = (
+            import_optional(f"tensorboard.{module}", "the TensorBoard callback")
+            for module in ("compat.proto.event_pb2", "summary.writer.event_file_writer")
+        )
 
     def task_start(self, task: Task) -> None:
         self._writers[task.name] = self._files.EventFileWriter(str(self.log_dir / task.name))

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from nnops.backend.functions import Function
 from nnops.errors import DTypeError
 from nnops.graph import Tensor
 from nnops.graph.traversal import leaves
-from nnops.training.scalars import Formula
+from nnops.training.scalars import Formula, Formulas
 
 Results = dict[str, Any]
 
@@ -31,6 +32,16 @@ def output_names(outputs: Any) -> list[str]:
         name = f"output_{position}" if name is None else str(name)
         names.append(f"{name}_{position}" if name in names else name)
     return names
+
+
+def named_outputs(function: Function) -> dict[str, Tensor]:
+    return dict(zip(output_names(function._structure), function.outputs, strict=True))
+
+
+def formulas(function: Function) -> dict[str, Formula]:
+    """For each output whose mean over rows would depend on the batch size, its formula."""
+    find = Formulas(function).over_batches
+    return {name: found for name, x in named_outputs(function).items() if (found := find(x))}
 
 
 def is_confusion_matrix(name: str, value: Any) -> bool:
@@ -64,10 +75,8 @@ class Totals:
     One that has a formula, such as a masked loss, is computed from the totals of its parts.
     """
 
-    def __init__(
-        self, tensors: Mapping[str, Tensor], formulas: Mapping[str, Formula] | None = None
-    ) -> None:
-        self._tensors, self._formulas = tensors, formulas or {}
+    def __init__(self, tensors: Mapping[str, Tensor], formulas: Mapping[str, Formula]) -> None:
+        self._tensors, self._formulas = tensors, formulas
         self.parts = {name: [0.0] * len(f.parts) for name, f in self._formulas.items()}
         self.rows = 0
         self.weighted: Results = {}
@@ -92,11 +101,7 @@ class Totals:
     def results(self, names: Sequence[str]) -> Results:
         found = {name: total / self.rows for name, total in self.weighted.items()} | self.counts
         for name, totals in self.parts.items() if self.rows else ():
-            formula = self._formulas[name]
-            pairs = zip(totals, formula.parts, strict=True)
-            found[name] = formula(
-                [x if is_summed else x / self.rows for x, (_, is_summed) in pairs]
-            )
+            found[name] = self._formulas[name](totals, self.rows)
         return {name: found.get(name, math.nan) for name in names}
 
     def get_state(self) -> dict[str, Any]:
@@ -109,7 +114,5 @@ class Totals:
         self.weighted, self.counts = dict(state["weighted"]), dict(state["counts"])
         if self.rows:  # A pass whose parts were not kept is averaged over its rows.
             saved = state.get("parts", {})
-            known = (
-                name for name, new in self.parts.items() if len(saved.get(name, ())) == len(new)
-            )
+            known = [k for k, new in self.parts.items() if len(saved.get(k, ())) == len(new)]
             self.parts = {name: list(saved[name]) for name in known}

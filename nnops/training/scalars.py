@@ -168,11 +168,11 @@ class Formula:
             return []
         return [(total, True) for total in _totals(node)] or [(node, node in self._summed)]
 
-    def __call__(self, parts: Sequence[float]) -> float:
-        given, values = dict(zip(self.parts, parts, strict=True)), {}
+    def __call__(self, totals: Sequence[float], rows: int) -> float:
+        given, values = dict(zip(self.parts, totals, strict=True)), {}
         with np.errstate(all="ignore"):
             for node in self._nodes:
-                own = [given[part] for part in self._parts_of(node)]
+                own = [given[part] / (1 if part[1] else rows) for part in self._parts_of(node)]
                 if (measure := measure_of(node)) and measure.totals:
                     values[node] = measure.formula(*own)
                 elif node in self._operands:

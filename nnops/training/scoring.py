@@ -2,9 +2,8 @@
 
 import math
 import re
-import warnings
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,14 +14,14 @@ from nnops.errors import ArgumentError, DTypeError
 from nnops.graph import Tensor, Variable
 from nnops.roles import LearningRate, has_roles
 from nnops.training.callbacks import Callback
-from nnops.training.checks import amount, count
+from nnops.training.notices import warn
 from nnops.training.results import Results, is_confusion_matrix, scalars
 from nnops.training.scalars import Formulas
-from nnops.training.state import find_variables
-from nnops.training.tasks import Task
+from nnops.training.state import find_holders, variables_of
+from nnops.training.tasks import Loop, Output, Task
+from nnops.validate import integer, number, one_of
 
-if TYPE_CHECKING:
-    from nnops.training.loop import MainLoop
+GetValue = Callable[[Any], float]
 
 
 def is_accuracy(name: str, tensor: Tensor | None) -> bool:
@@ -37,24 +36,27 @@ class Monitor:
     """One output of one task, as a score for which lower is better."""
 
     def __init__(
-        self, task_name: str | None, output: Any, get_value: Any = None, mode: str = "auto"
+        self,
+        task_name: str | None,
+        output: Output | None,
+        get_value: GetValue | None = None,
+        mode: str = "auto",
     ) -> None:
-        if mode not in ("auto", "min", "max"):
-            raise ArgumentError(f"mode must be 'auto', 'min' or 'max', got {mode!r}")
+        one_of(mode, ("auto", "min", "max"), "mode", match_case=True)
         if get_value is not None and not callable(get_value):
             raise DTypeError(f"get_value must be a function, got {get_value!r}")
         self._task_name, self._get_value, self._mode = task_name, get_value, mode
         self._output = output
 
-    def attach(self, loop: "MainLoop") -> None:
+    def attach(self, loop: Loop) -> None:
         default = loop.valid_task or loop.train_task
-        self._train_task, self.mode = loop.train_task, self._mode
+        self.mode = "min" if self._mode == "auto" and self._get_value else self._mode
         self.task = default if self._task_name is None else loop.task(self._task_name)
         if self.task.outputs and self._output is not None:
             name = self.task.output_name(self._output)
             if self._get_value is None and is_confusion_matrix(name, self.task.outputs[name]):
                 raise self._not_a_number(self.task.outputs[name].shape)
-            self._rises(name)
+            self._find_mode(name)
 
     def check_mode(self, name: str, mode: str | None) -> None:
         """Refuse a checkpoint that chose its best model by this output, the other way round."""
@@ -64,17 +66,16 @@ class Monitor:
                 f'mode="{self.mode}"; use another path, or pass resume=False to start afresh'
             )
 
-    def _rises(self, name: str) -> bool:
-        """Whether higher is better."""
-        if self.mode == "auto":
-            self.mode = "min" if self._get_value is not None else self._find_mode(name)
-        return self.mode == "max"
-
     def _find_mode(self, name: str) -> str:
-        tensor, train = self.task.outputs.get(name), self._train_task
-        is_loss = name == "loss" or (
-            self.task.func is train.func and [name] == train.output_names[:1]
-        )
+        self.mode = self._declared_or_guessed(name) if self.mode == "auto" else self.mode
+        return self.mode
+
+    def _declared_or_guessed(self, name: str) -> str:
+        tensor, train = self.task.outputs.get(name), self.task.loop.train_task
+        is_loss = name in [
+            "loss",
+            *(train.output_names[:1] if self.task.func is train.func else ()),
+        ]
         if tensor is not None and isinstance(self.task.func, Function):
             formulas = Formulas(self.task.func)
             if declared := formulas.mode(tensor):
@@ -82,12 +83,10 @@ class Monitor:
             is_loss |= formulas.is_loss(tensor, next(iter(train.outputs.values()), None))
         guess = "max" if is_accuracy(name, tensor) else "min"
         if guess == "max" or not is_loss:
-            warnings.warn(
+            warn(
                 f"nothing says which way {self.name} is better, so it is guessed that "
                 f'{"higher" if guess == "max" else "lower"} is; pass mode="min" or mode="max" to '
-                "train, or to the callback that watches it",
-                RuntimeWarning,
-                stacklevel=2,
+                "train, or to the callback that watches it"
             )
         return guess
 
@@ -98,7 +97,7 @@ class Monitor:
         first_pass = {name: values[0] for name, values in self.task.history.items()}
         return self.task.output_name(next(iter(scalars(first_pass)), 0))
 
-    def _not_a_number(self, shape: Any) -> ArgumentError:
+    def _not_a_number(self, shape: Sequence[int | None]) -> ArgumentError:
         return ArgumentError(
             f"{self.name} has shape {shape}, and a score is one number; "
             "watch another output, or pass get_value="
@@ -110,33 +109,29 @@ class Monitor:
 
     def score(self, results: Results) -> float:
         name = self._key()
-        value = np.asarray(results[name])[()]
+        value: Any = np.asarray(results[name])[()]
         if self._get_value is not None:
             value = self._get_value(value)
         if np.size(value) != 1:
             raise self._not_a_number(np.shape(value))
-        return float(np.asarray(value).item()) * (-1 if self._rises(name) else 1)
+        return float(np.asarray(value).item()) * (-1 if self._find_mode(name) == "max" else 1)
 
 
 class KeepBest(Callback):
-    """Tell the loop of each new best score. Where several do, the first decides the best model."""
+    """Reports each new best score. Where several do, the first decides the best model."""
 
-    def __init__(
-        self,
-        task_name: str | None = None,
-        output_name: Any = None,
-        get_value: Callable[[Any], float] | None = None,
-        mode: str = "auto",
-        log: bool = True,
-    ) -> None:
+    _state_fields = ("best", "strikes")
+
+    def __init__(self, monitor: Monitor, log: bool = True) -> None:
         super().__init__(log)
-        self.monitor = Monitor(task_name, output_name, get_value, mode)
+        self.monitor = monitor
         self.best: float | None = None
         self.strikes = 0
         self.min_delta = 0.0
 
-    def _attach(self, loop: "MainLoop") -> None:
+    def _attach(self, loop: Loop) -> None:
         self.monitor.attach(loop)
+        self.on_best: Callable[[str, float], None] = lambda monitor, score: None
 
     def epoch_end(self, task: Task, results: Results) -> None:
         is_unasked = type(self) is KeepBest  # the loop added it, so it must not insist on a score
@@ -146,34 +141,26 @@ class KeepBest(Callback):
         is_better = math.isfinite(score) and score < best
         if is_better:
             self.best = score
-            task.loop._propose_best(self, self.monitor.name, score)
+            self.on_best(self.monitor.name, score)
         if is_better and score < best - self.min_delta:
             self.strikes = 0
         else:
-            self._judge(task, score)
+            self._on_no_gain(task, score)
 
-    def _judge(self, task: Task, score: float) -> None:
+    def _on_no_gain(self, task: Task, score: float) -> None:
         """React to a score that is no improvement."""
-
-    def get_state(self) -> Any:
-        return {"best": self.best, "strikes": self.strikes}
-
-    def set_state(self, state: Any) -> None:
-        self.best, self.strikes = state["best"], state["strikes"]
 
 
 class _EarlyStop(KeepBest):
     patience: int
+    _passes_per_strike = 1
 
     def task_start(self, task: Task) -> None:
         if task is self.monitor.task:
             self._stop_if_spent(task)
 
-    def _strikes_allowed(self) -> int:
-        return max(self.patience, 1)
-
     def _stop_if_spent(self, task: Task) -> None:
-        if self.strikes >= self._strikes_allowed():
+        if self.strikes >= max(self.patience, 1) * self._passes_per_strike:
             self.say(task, f"Stopping early: {self.monitor.name} has stopped improving")
             task.loop.stop("early")
 
@@ -189,17 +176,20 @@ class EarlyStopGeneralizationLoss(_EarlyStop):
     def __init__(
         self,
         task_name: str | None = None,
-        output_name: Any = None,
+        output_name: Output | None = None,
         threshold: float = 5,
         patience: int = 3,
-        get_value: Callable[[Any], float] | None = None,
+        get_value: GetValue | None = None,
         log: bool = True,
         mode: str = "auto",
     ) -> None:
-        super().__init__(task_name, output_name, get_value, mode, log)
-        self.threshold, self.patience = amount(threshold, "threshold"), count(patience, "patience")
+        super().__init__(Monitor(task_name, output_name, get_value, mode), log)
+        self.threshold, self.patience = (
+            number(threshold, "threshold"),
+            integer(patience, "patience"),
+        )
 
-    def _judge(self, task: Task, score: float) -> None:
+    def _on_no_gain(self, task: Task, score: float) -> None:
         best = self.best or 0.0
         if math.isfinite(score) and 100 * (score - best) <= self.threshold * abs(best):
             return
@@ -219,22 +209,23 @@ class EarlyStopPatience(_EarlyStop):
     def __init__(
         self,
         task_name: str | None = None,
-        output_name: Any = None,
+        output_name: Output | None = None,
         threshold: int = 1,
         patience: int = 3,
-        get_value: Callable[[Any], float] | None = None,
+        get_value: GetValue | None = None,
         log: bool = True,
         mode: str = "auto",
         min_delta: float = 0.0,
     ) -> None:
-        super().__init__(task_name, output_name, get_value, mode, log)
-        self.threshold, self.patience = count(threshold, "threshold"), count(patience, "patience")
-        self.min_delta = amount(min_delta, "min_delta")
+        super().__init__(Monitor(task_name, output_name, get_value, mode), log)
+        self.threshold, self.patience = (
+            integer(threshold, "threshold"),
+            integer(patience, "patience"),
+        )
+        self.min_delta = number(min_delta, "min_delta")
+        self._passes_per_strike = max(self.threshold, 1)
 
-    def _strikes_allowed(self) -> int:
-        return max(self.patience, 1) * max(self.threshold, 1)
-
-    def _judge(self, task: Task, score: float) -> None:
+    def _on_no_gain(self, task: Task, score: float) -> None:
         self.strikes += 1
         self._stop_if_spent(task)
 
@@ -246,14 +237,16 @@ class LRdecay(Callback):
     again. `lr` is an optimizer or its `.lr`; by default, every rate in the training step.
     """
 
+    _state_fields = ("best", "waited")
+
     def __init__(
         self,
-        lr: Any = None,
+        lr: Optimizer | Variable | None = None,
         decay: float = 0.5,
         every: int = 1,
         min_lr: float = 0.0,
         task_name: str | None = None,
-        output_name: Any = None,
+        output_name: Output | None = None,
         log: bool = True,
         mode: str = "auto",
     ) -> None:
@@ -264,18 +257,22 @@ class LRdecay(Callback):
                 f"LRdecay takes an optimizer or a learning-rate variable first, got {lr!r}; "
                 "pass the factor as decay= and the task as task_name="
             )
-        self.decay, self.min_lr = amount(decay, "decay"), amount(min_lr, "min_lr")
-        self.every, self.task_name = count(every, "every", 1), task_name
+        self.decay, self.min_lr = number(decay, "decay"), number(min_lr, "min_lr")
+        self.every, self.task_name = integer(every, "every", 1), task_name
         self.monitor = None if output_name is None else Monitor(task_name, output_name, None, mode)
         self.best: float | None = None
         self.waited = 0
 
-    def _attach(self, loop: "MainLoop") -> None:
+    def _attach(self, loop: Loop) -> None:
         self._task = loop.train_task if self.task_name is None else loop.task(self.task_name)
         if self.monitor is not None:
             self.monitor.attach(loop)
             self._task = self.monitor.task
-        found = (v for v in find_variables([loop.train_task.func]) if has_roles(v, LearningRate))
+        found = (
+            v
+            for v in variables_of(find_holders(loop.train_task.func))
+            if has_roles(v, LearningRate)
+        )
         self._rates: list[Variable] = list(found) if self.lr is None else [self.lr]
         if not self._rates:
             raise ArgumentError("LRdecay finds no learning rate in the training step; pass lr=")
@@ -292,9 +289,3 @@ class LRdecay(Callback):
             if (old := float(rate.read())) > self.min_lr:
                 set_value(rate, max(old * self.decay, self.min_lr))
                 self.say(task, f"The learning rate is now {float(rate.read()):.3g}")
-
-    def get_state(self) -> Any:
-        return {"best": self.best, "waited": self.waited}
-
-    def set_state(self, state: Any) -> None:
-        self.best, self.waited = state["best"], state["waited"]

@@ -4,7 +4,6 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 
 @contextmanager
@@ -12,7 +11,7 @@ def deferred(notify: Callable[[], None]) -> Iterator[None]:
     """Call `notify` in place of dying. A second Ctrl-C raises `KeyboardInterrupt` at once."""
     received: set[int] = set()
 
-    def handle(number: int, frame: Any) -> None:
+    def handle(number: int, frame: object) -> None:
         if number in received and number == signal.SIGINT:
             raise KeyboardInterrupt
         received.add(number)

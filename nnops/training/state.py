@@ -5,7 +5,8 @@ import functools
 import inspect
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from nnops.graph import Variable
 from nnops.graph.traversal import post_order
 from nnops.ops import NNOps
 from nnops.roles import RandomState, has_roles
+from nnops.training.results import is_finite
 
 Values = list[np.ndarray]
 
@@ -26,7 +28,7 @@ _SEARCH_DEPTH = 6
 Holder = Variable | Function | NNOps | Optimizer
 
 
-def find_holders(roots: Iterable[Any]) -> list[Holder]:
+def find_holders(*roots: object) -> list[Holder]:
     """The variables, functions, ops and optimizers behind `roots`, in an order that reruns repeat.
 
     A plain Python function is searched for those that it refers to.
@@ -34,7 +36,7 @@ def find_holders(roots: Iterable[Any]) -> list[Holder]:
     found: list[Holder] = []
     seen: dict[int, Any] = {}
 
-    def visit(value: Any, depth: int) -> None:
+    def visit(value: object, depth: int) -> None:
         if isinstance(value, int | float | str) or id(value) in seen or depth > _SEARCH_DEPTH:
             return
         seen[id(value)] = value
@@ -49,17 +51,13 @@ def find_holders(roots: Iterable[Any]) -> list[Holder]:
     return found
 
 
-def find_variables(roots: Iterable[Any]) -> list[Variable]:
-    found: list[Variable] = []
-    for holder in find_holders(roots):
-        if isinstance(holder, Variable):
-            found.append(holder)
-        else:
-            found += (holder.program() if isinstance(holder, Function) else holder).variables
+def variables_of(holders: Iterable[Holder]) -> list[Variable]:
+    sources = (holder.program() if isinstance(holder, Function) else holder for holder in holders)
+    found = (v for x in sources for v in ([x] if isinstance(x, Variable) else x.variables))
     return list(dict.fromkeys(found))
 
 
-def _referents(value: Any) -> Iterable[Any]:
+def _referents(value: object) -> Iterable[Any]:
     if isinstance(value, dict | list | tuple):
         return value.values() if isinstance(value, dict) else value
     if isinstance(value, functools.partial):
@@ -68,15 +66,13 @@ def _referents(value: Any) -> Iterable[Any]:
         return [value.__func__, *getattr(value.__self__, "__dict__", {}).values()]
     if inspect.isfunction(value):
         return list(_names_used(value))
-    is_ours = type(value).__module__.startswith(
-        "nnops.training"
-    )  # a step may refer to its own loop
+    is_ours = type(value).__module__.startswith("nnops.training")  # such as the step's own loop
     if is_ours or inspect.isclass(value) or inspect.ismodule(value):
         return ()
     return getattr(value, "__dict__", {}).values()
 
 
-def _names_used(function: Any) -> Iterator[Any]:
+def _names_used(function: FunctionType) -> Iterator[Any]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # the name is not bound yet
             yield cell.cell_contents
@@ -103,7 +99,7 @@ class State:
                 raise ArgumentError(f"{variable!r} holds NaN before the first step")
         # A variable that starts with an infinity, such as a mask, means to hold it.
         self._checked = [
-            i for i, v in enumerate(variables) if v.dtype.kind == "f" and _is_finite(v.read())
+            i for i, v in enumerate(variables) if v.dtype.kind == "f" and is_finite(v.read())
         ]
 
     def read(self) -> Values:
@@ -111,11 +107,13 @@ class State:
 
     def read_if_finite(self) -> Values | None:
         values = self.read()
-        return values if all(_is_finite(values[i]) for i in self._checked) else None
+        return values if all(is_finite(values[i]) for i in self._checked) else None
 
-    def write(self, values: Values) -> None:
+    def write(self, values: Sequence[np.ndarray | None]) -> None:
+        """A `None` leaves its variable as it is."""
         for variable, value in zip(self.variables, values, strict=True):
-            variable.write(value)
+            if value is not None and value is not variable.read():  # or an engine would reload it
+                variable.write(value)
 
     def roll_back(self, values: Values) -> None:
         """Go back in everything but the learning rate, whose schedule only moves forward."""
@@ -127,19 +125,6 @@ class State:
         """Whether rolling back from one to the other would change nothing."""
         changes = zip(self.variables, difference(a, b), strict=True)
         return all(change is None or v in self.schedule for v, change in changes)
-
-    @contextmanager
-    def showing(self, values: Values | None) -> Iterator[None]:
-        """Roll back to `values`, if there are any, for the length of the block."""
-        if values is None:
-            yield
-            return
-        current = self.read()
-        try:
-            self.roll_back(values)
-            yield
-        finally:
-            self.write(current)
 
     def match(
         self, saved: Sequence[Variable], saved_schedule: Collection[Variable]
@@ -167,10 +152,6 @@ class State:
                 "resume with the model and optimizer that wrote it, or use another path"
             )
         return places
-
-
-def _is_finite(array: np.ndarray) -> bool:
-    return bool(np.isfinite(array).all())
 
 
 def difference(values: Values, base: Values) -> list[np.ndarray | None]:

@@ -1,22 +1,29 @@
-"""A task is a step function, its data, and how far it has got. A timer says when one is due."""
+"""What a hook is given: a task, which is a step function and its data, and through it the loop."""
 
 import copy
-import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from nnops.backend import misuse
 from nnops.backend.functions import Function
 from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph import Tensor
-from nnops.graph.spec import is_integer
-from nnops.training.checks import amount
 from nnops.training.data import Batch, as_batches
-from nnops.training.results import Results, Totals, checked_result, output_names, output_values
-from nnops.training.scalars import Formula, Formulas
+from nnops.training.results import (
+    Results,
+    Totals,
+    checked_result,
+    formulas,
+    named_outputs,
+    output_names,
+    output_values,
+)
+from nnops.training.timers import Timer
+from nnops.validate import is_integer
 
-if TYPE_CHECKING:
-    from nnops.training.loop import MainLoop
+Output = str | int | Tensor  # by its name, its position or itself
 
 
 class Task:
@@ -28,25 +35,33 @@ class Task:
     """
 
     def __init__(
-        self, loop: "MainLoop", func: Any, data: Any, name: str, size: int, shuffle_level: int
+        self,
+        loop: "Loop",
+        func: Callable[..., Any],
+        data: Any,
+        name: str,
+        size: int,
+        shuffle_level: int,
     ) -> None:
         if not isinstance(name, str) or not name:
             raise ArgumentError(f"a task's name must be a non-empty string, got {name!r}")
         if not callable(func):
             raise DTypeError(f"the task {name!r} needs a function, got {type(func).__name__}")
         self.loop, self.func, self.name = loop, func, name
-        self._inputs = func.inputs if isinstance(func, Function) else None
-        self.output_names = output_names(func._structure) if isinstance(func, Function) else []
-        self.outputs: dict[str, Tensor] = (
-            dict(zip(self.output_names, func.outputs, strict=True)) if self.output_names else {}
-        )
-        self._formulas = _formulas(func) if isinstance(func, Function) else {}
+        self.outputs = named_outputs(func) if isinstance(func, Function) else {}
+        self.output_names = list(self.outputs)
+        self._formulas = formulas(func) if isinstance(func, Function) else {}
         self._parts = list({x: x for f in self._formulas.values() for x, _ in f.parts})
-        self._step = _with_outputs(func, self._parts) if self._parts else func
-        self._returns_flat_list = _is_flat_list(self._step._structure if self.outputs else None)
+        self._step, self._returns_flat_list = func, False
+        if isinstance(func, Function):
+            if self._parts:  # A twin returns them too, at the end of one list.
+                self._step = func = copy.copy(func)
+                func._structure = func.outputs = [*func.outputs, *self._parts]
+            self._returns_flat_list = func._structure == func.outputs
         self.model: list[Tensor] = []  # its outputs, where the step does not show them
         self.data = data
-        self.source = as_batches(data, self._inputs, size, shuffle_level, f"the data of {name!r}")
+        inputs = func.inputs if isinstance(func, Function) else None
+        self.source = as_batches(data, inputs, size, shuffle_level, f"the data of {name!r}")
         self.prepare: Callable[[Batch], Batch] | None = None  # turns a batch into the step's inputs
         self.reset()
 
@@ -57,7 +72,7 @@ class Task:
         self.totals = Totals(self.outputs, self._formulas)
         self.source.reset()
         self._rest: Iterator[Batch] | None = None
-        self._check_targets: misuse.TargetCheck | None = None
+        self._check_targets: Callable[[Batch], None] | None = None
 
     @property
     def batches(self) -> int | None:
@@ -73,10 +88,10 @@ class Task:
     def is_in_pass(self) -> bool:
         return self._rest is not None
 
-    def has_output(self, output: Any) -> bool:
+    def has_output(self, output: Output) -> bool:
         return self._find_output(output) is not None
 
-    def output_name(self, output: Any) -> str:
+    def output_name(self, output: Output) -> str:
         """The key in this task's results for a name, a tensor or a position."""
         if (name := self._find_output(output)) is None:
             raise ArgumentError(
@@ -84,7 +99,7 @@ class Task:
             )
         return name
 
-    def _find_output(self, output: Any) -> str | None:
+    def _find_output(self, output: Output) -> str | None:
         for name, tensor in self.outputs.items():
             if tensor is output:
                 return name
@@ -108,7 +123,8 @@ class Task:
         if not self.epoch and isinstance(func := self.func, Function):
             roots = [*func.outputs, *(new for _, new in func.updates)]
             misuse.check_mode(func.inputs, func.updates, func._mode())
-            self._check_targets = misuse.TargetCheck(func.inputs, roots, func._mode()) or None
+            if check := misuse.TargetCheck(func.inputs, roots, func._mode()):
+                self._check_targets = lambda batch: check(func._arrays(batch, {}))
 
     def next_batch(self) -> Batch | None:
         assert self._rest is not None
@@ -118,17 +134,14 @@ class Task:
     def run_batch(self, batch: Batch) -> tuple[Results, int]:
         """One step: its outputs by name, and the rows that they stand for."""
         if self._check_targets is not None:
-            self._check_targets(self._step._arrays(batch, {}))
+            self._check_targets(batch)
         returned = self._step(*batch)
-        if self._returns_flat_list:
-            values = returned
-        else:
-            values = output_values(returned)
-            if values and not self.outputs:
-                self.output_names = output_names(returned)
-                for name, value in zip(self.output_names, values, strict=True):
-                    if not hasattr(value, "__float__"):
-                        checked_result(name, value)
+        values = returned if self._returns_flat_list else output_values(returned)
+        if values and not self.outputs:
+            self.output_names = output_names(returned)
+            for name, value in zip(self.output_names, values, strict=True):
+                if not hasattr(value, "__float__"):
+                    checked_result(name, value)
         rows = len(batch[0]) if batch[0].ndim else 1
         self.batch, self.step, self.samples = self.batch + 1, self.step + 1, self.samples + rows
         self.parts = dict(zip(self._parts, values[len(self.outputs) :], strict=False))
@@ -178,68 +191,82 @@ class Task:
         return f"<task {self.name!r}, epoch {self.epoch}, batch {self.batch}>"
 
 
-def _formulas(function: Function) -> dict[str, Formula]:
-    """For each output whose mean over rows would depend on the batch size, its formula."""
-    reader, names = Formulas(function), output_names(function._structure)
-    found = zip(names, map(reader.over_batches, function.outputs), strict=True)
-    return {name: formula for name, formula in found if formula}
+@dataclass
+class Requests:
+    stop: str | None = None
+    save: bool = False
+    rollback: bool = False
+    interrupt: bool = False
 
 
-def needs_parts(function: Function) -> bool:
-    return bool(_formulas(function))
+class Loop:
+    """A `MainLoop` as its callbacks see it: its tasks, how far it has got, and what they may ask.
 
-
-def _with_outputs(function: Function, more: list[Tensor]) -> Function:
-    """A twin of `function` that returns one flat list, with `more` at its end."""
-    twin = copy.copy(function)
-    twin._structure = twin.outputs = [*function.outputs, *more]
-    return twin
-
-
-def _is_flat_list(outputs: Any) -> bool:
-    return isinstance(outputs, list | tuple) and all(isinstance(x, Tensor) for x in outputs)
-
-
-class Timer:
-    """Every so many `batch`es, `epoch`s or `samples`, or every `percentage` of an epoch.
-
-    `percentage=0.5` is half an epoch. Give one of them; with none it is once an epoch.
+    `best_step` is the step at which the best model was scored, and `checkpoint` the newest file
+    that the loop wrote or resumed from. `stop_reason` is `"finished"`, `"early"`, `"nan"`,
+    `"interrupted"`, or what a callback gave `stop`.
     """
 
-    def __init__(
-        self, batch: int = 0, epoch: float = 0, samples: int = 0, percentage: float = 0.0
-    ) -> None:
-        periods = {"batch": batch, "epoch": epoch, "samples": samples, "percentage": percentage}
-        given = {unit: period for unit, period in periods.items() if amount(period, unit)}
-        if len(given) > 1:
-            raise ArgumentError(f"a Timer takes one period, got {given}")
-        self.unit = next(iter(given), "epoch")
-        self.period: float = given.get(self.unit, 1)
+    seed: int
+    verbose: int
+    allow_rollback: bool
+    labels: list[str] | None
+    valid_freq: Timer
+    epochs = 1
+    valid_task: Task | None = None
+    eval_task: Task | None = None
+    best_step: int | None = None
+    checkpoint: Path | None = None
+    stop_reason: str | None = None
+    _train_task: Task | None = None
+    _requests: Requests | None = None
 
-    def is_due(self, task: Task, since: dict[str, float]) -> bool:
-        """Whether a period has ended since `task` stood at the `reading` called `since`."""
-        key = _READINGS[self.unit]
-        return self._periods(getattr(task, key)) > self._periods(since[key])
+    @property
+    def train_task(self) -> Task:
+        if self._train_task is None:
+            raise ArgumentError("the loop has no training task; call set_train_task first")
+        return self._train_task
 
-    @staticmethod
-    def reading(task: Task | None) -> dict[str, float]:
-        """Where `task` stands, in every unit. `None` stands at the start."""
-        return {key: getattr(task, key, 0) for key in _READINGS.values()}
+    @property
+    def tasks(self) -> list[Task]:
+        return [task for task in (self._train_task, self.valid_task, self.eval_task) if task]
 
-    def _periods(self, elapsed: float) -> int:
-        return math.floor(elapsed / self.period + 1e-9)  # 0.3 / 0.1 is just under 3
+    def task(self, name: str) -> Task:
+        for task in self.tasks:
+            if task.name == name:
+                return task
+        names = [task.name for task in self.tasks]
+        raise ArgumentError(f"the loop has no task {name!r}; its tasks are {names}")
 
-    def __repr__(self) -> str:
-        return f"Timer({self.unit}={self.period})"
+    @property
+    def history(self) -> dict[str, dict[str, list[Any]]]:
+        """`history[task name][output name]` lists that output's mean in each pass."""
+        return {task.name: task.history for task in self.tasks}
 
+    @property
+    def step(self) -> int:
+        """The training batches run so far, those before a resumption included."""
+        return self.train_task.step
 
-_READINGS = {"batch": "step", "samples": "samples", "epoch": "progress", "percentage": "progress"}
+    # A request takes effect once the batch, or the validation pass, has ended.
 
+    def stop(self, reason: str = "stopped") -> None:
+        """End the run. A checkpoint is saved, from which `run(resume=True)` carries on."""
+        self._pending().stop = self._pending().stop or reason
 
-def as_timer(freq: Any) -> Timer:
-    """A number is a share of an epoch."""
-    if isinstance(freq, Timer):
-        return freq
-    if not amount(freq, "a frequency that is not a Timer"):
-        raise ArgumentError("a frequency must be above 0")
-    return Timer(percentage=freq)
+    def save(self) -> None:
+        """Save a checkpoint."""
+        self._pending().save = True
+
+    def rollback(self) -> None:
+        """Go back to the best model, if there is one and `allow_rollback` is on."""
+        self._pending().rollback = self.allow_rollback
+
+    def say(self, message: str, verbose: int = 1) -> None:
+        """Print a line if the loop is at least that verbose."""
+        raise NotImplementedError
+
+    def _pending(self) -> Requests:
+        if self._requests is None:
+            raise ArgumentError("the loop is not running; ask this from a callback's hook")
+        return self._requests

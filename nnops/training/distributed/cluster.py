@@ -1,19 +1,14 @@
-"""Joining the cluster, and the few things that workers tell each other outside a step."""
+"""Joining the cluster."""
 
-import io
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
-import xxhash
+from typing import TYPE_CHECKING
 
 from nnops.backend.functions import Function
-from nnops.errors import ArgumentError, ClusterError, import_optional
-from nnops.graph import Variable
+from nnops.errors import ArgumentError, import_optional
 from nnops.training.distributed import tf_config
+from nnops.training.distributed.channel import Channel
+from nnops.training.distributed.function import SplitFunction
 
 if TYPE_CHECKING:
     from nnops.engines.tensorflow.collectives import Collectives
@@ -52,20 +47,10 @@ def join_cluster(timeout: float | None = None, start_timeout: float | None = Non
     return _joined
 
 
-def _seconds(value: Any, name: str, default: float) -> float:
+def _seconds(value: object, name: str, default: float) -> float:
     if value is not None and not (isinstance(value, int | float) and 1 <= value < math.inf):
         raise ArgumentError(f"{name} must be a number of seconds, at least 1, got {value!r}")
     return default if value is None else float(value)
-
-
-def digest(items: Iterable[Any]) -> int:
-    """64 bits for workers to compare: of each array's shape and bytes, and each other's `repr`."""
-    state = xxhash.xxh3_64()
-    for item in items:
-        if isinstance(item, np.ndarray):
-            state.update(np.ascontiguousarray(item).reshape(-1).view(np.uint8).data)
-        state.update(repr(item.shape if isinstance(item, np.ndarray) else item).encode())
-    return state.intdigest()
 
 
 class Cluster:
@@ -76,9 +61,8 @@ class Cluster:
     """
 
     def __init__(self, team: "Collectives | None" = None, timeout: float = _TIMEOUT) -> None:
-        self._team, self.timeout = team, timeout
-        self.rank, self.size = (team.rank, team.size) if team else (0, 1)
-        self._split_batches = 0
+        self._channel = channel = Channel(team, timeout)
+        self.rank, self.size, self.timeout = channel.rank, channel.size, timeout
 
     @property
     def is_chief(self) -> bool:
@@ -90,82 +74,13 @@ class Cluster:
         All workers pass it the same whole batch, and all get the whole batch's results and updates.
         Its first call gives every worker the chief's values of its variables.
         """
-        from nnops.training.distributed.function import SplitFunction
-
         if not isinstance(function, Function):
             raise ArgumentError(
                 f"only a function made by K.function can be split among workers, got {function!r}"
             )
-        if self._team is None or isinstance(function, SplitFunction):
+        if self._channel.team is None or isinstance(function, SplitFunction):
             return function
-        return SplitFunction(function, self, self._team)
-
-    def _roll_call(self, step: str, common: int = 0, remedy: str = "", value: int = 0) -> list[int]:
-        """Every worker's `value`, once all have reached `step` with the same `common`.
-
-        Each exchange starts with this message of fixed size, so workers that have drifted apart
-        get an error where they would otherwise wait for each other.
-        """
-        table = np.zeros((self.size, 3), np.uint64)
-        table[self.rank] = np.array([digest([step]), common, value], np.uint64)
-        table = self._sum(table.view(np.int64).ravel()).view(np.uint64).reshape(table.shape)
-        if others := np.flatnonzero(table[:, 0] != table[self.rank, 0]).tolist():
-            raise ClusterError(
-                f"worker {self.rank} has come to {step}, but workers {others} have not; "
-                "all must run the same script on data of the same length"
-            )
-        if others := np.flatnonzero(table[:, 1] != table[0, 1]).tolist():
-            raise ClusterError(f"workers {others} differ from the chief at {step}; {remedy}")
-        return table[:, 2].tolist()
-
-    def _broadcast(self, step: str, data: bytes, source: int = 0) -> bytes:
-        """The `data` of worker `source`. The others add zeros, so every bit arrives as it was."""
-        length = self._roll_call(step, value=len(data))[source]
-        words = np.zeros(-(-length // 8), np.int64)
-        if self.rank == source:
-            words.view(np.uint8)[:length] = np.frombuffer(data, np.uint8)
-        return self._sum(words).view(np.uint8)[:length].tobytes() if length else b""
-
-    def _chiefs(self, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        """The arrays that the chief passes."""
-        buffer = io.BytesIO()
-        for array in arrays if self.is_chief else ():
-            np.save(buffer, array)
-        buffer = io.BytesIO(self._broadcast("sharing the chief's values", buffer.getvalue()))
-        return arrays if self.is_chief else [np.load(buffer) for _ in arrays]
-
-    def _share(self, variables: Sequence[Variable]) -> None:
-        """Give every worker the chief's values."""
-        values = self._chiefs([variable.read() for variable in variables])
-        for variable, value in () if self.is_chief else zip(variables, values, strict=True):
-            variable.write(variable.checked(value))
-
-    def _sum(self, vector: np.ndarray) -> np.ndarray:
-        if self._team is None:
-            return vector
-        with self._together():
-            return self._team.sum_array(vector)
-
-    @contextmanager
-    def _together(self) -> Iterator[None]:
-        """Explain a lost worker, and let no failure of this one leave the others waiting."""
-        try:
-            yield
-        except ClusterError:
-            raise
-        except BaseException as error:
-            if self._team is None:
-                raise
-            from nnops.engines.tensorflow.collectives import lost_contact
-
-            if (reason := lost_contact(error)) is None:
-                self._team.abort(f"worker {self.rank} failed with {error!r}")
-                raise
-            raise ClusterError(
-                f"worker {self.rank} stops, because another worker has failed or been silent for "
-                f"{self.timeout:g} s. Start all workers again to resume from the last checkpoint. "
-                f"TensorFlow says: {reason}"
-            ) from None
+        return SplitFunction(function, self._channel, self._channel.team)
 
     def __repr__(self) -> str:
         return f"<worker {self.rank} of {self.size}>"

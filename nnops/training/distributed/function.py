@@ -9,14 +9,15 @@ from nnops import settings
 from nnops.backend.functions import Function
 from nnops.errors import ArgumentError, ShapeError
 from nnops.graph import Program
-from nnops.graph.parallel import Team, is_batched, partition
-from nnops.training.distributed.cluster import Cluster, digest
+from nnops.graph.passes.collectives import Team
+from nnops.graph.passes.partition import is_batched, partition
+from nnops.training.distributed.channel import Channel, digest
 
 
 class SplitFunction(Function):
     """Made by `Cluster.function`."""
 
-    def __init__(self, whole: Function, cluster: Cluster, team: Team) -> None:
+    def __init__(self, whole: Function, channel: Channel, team: Team) -> None:
         if (engine := whole._engine or settings.current().engine) not in ("auto", "tensorflow"):
             raise ArgumentError(
                 f'several workers train on the tensorflow engine, got engine="{engine}"'
@@ -24,25 +25,25 @@ class SplitFunction(Function):
         super().__init__(
             whole.inputs, whole._structure, whole.updates, whole.training, "tensorflow"
         )
-        self._cluster, self._team = cluster, team
+        self._channel, self._team = channel, team
         self._started: set[bool] = set()  # the modes that have been called
 
     def _program_to_run(self) -> Program:
         return partition(self.program(), self._team)
 
     def __call__(self, /, *values: Any, **named: Any) -> Any:
-        with self._cluster._together():
+        with self._channel.guarded():
             arrays = self._arrays(values, named)
             self._check_rows(arrays)
             if self._mode() not in self._started:
                 self._start()
-            self._cluster._roll_call(
+            self._channel.all_gather(
                 "a batch",
                 digest(arrays),
                 "each must be given the same whole batches in the same order, so seed any "
                 "shuffling, and do not shard the data yourself",
             )
-            self._cluster._split_batches += 1
+            self._channel.split_batches += 1
             return super().__call__(*arrays)
 
     def _check_rows(self, arrays: Sequence[np.ndarray]) -> None:
@@ -57,22 +58,22 @@ class SplitFunction(Function):
 
     def _start(self) -> None:
         program = self.program()
-        self._cluster._roll_call(
+        self._channel.all_gather(
             "a function's first call",
             digest(_outline(program)),
             "each must build the same model, loss and optimizer",
         )
         own = [node.attrs["value"] for node in program.nodes if node.primitive == "constant"]
-        self._cluster._roll_call(
+        self._channel.all_gather(
             "a function's constants",
-            all(map(_are_alike, own, self._cluster._chiefs(own))),
+            all(map(_are_alike, own, self._channel.broadcast_arrays(own))),
             "each must build its graph from the same numbers and arrays, so seed any random ones",
         )
-        self._cluster._share(program.variables)
+        self._channel.broadcast_variables(program.variables)
         self._started.add(self._mode())
 
 
-def _outline(program: Program) -> Iterator[Any]:
+def _outline(program: Program) -> Iterator[object]:
     """All that decides what a program computes, apart from its variables' and constants' values."""
     places = {node: place for place, node in enumerate(program.nodes)}
     for node in program.nodes:

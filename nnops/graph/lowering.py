@@ -1,5 +1,0 @@
-"""Moved."""
-
-from nnops.graph.program import Update
-
-__all__ = ["Update"]
