@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nnops import engines, settings, validate
+from nnops.backend import misuse
 from nnops.backend.diagnosis import explain
+from nnops.backend.measures import declare, measure_of
 from nnops.backend.updates import Updates, as_updates, assigning
 from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph import Program, Tensor, Update, apply, as_tensor, items, lower
@@ -49,6 +51,8 @@ def _prepared(outputs: Any, updates: Any) -> tuple[Any, list[Update]]:
 
 class Function:
     """A graph as a function of NumPy arrays. Make one with `K.function`."""
+
+    _needs_review = False  # from a compilation until the next call that succeeds
 
     def __init__(
         self,
@@ -101,6 +105,7 @@ class Function:
                     program = self._program_to_run()
                     name, executable = engines.compile_program(program, *key[1:3])
                     self._compiled[key] = _Compiled(name, executable, bool(program.updates))
+                    self._needs_review = True
         return self._compiled[key]
 
     @property
@@ -143,6 +148,9 @@ class Function:
             fed = dict(zip(self.inputs, arrays, strict=True))
             explain(error, self._live_nodes(), fed, self._mode())
             raise
+        if self._needs_review:
+            self._needs_review = False
+            misuse.review(self.inputs, self.outputs, self.updates, self._mode(), arrays)
         if isinstance(self._structure, Tensor):
             return results[0]
         remaining = iter(results)
@@ -223,6 +231,8 @@ def _without_cycle(outputs: Any, anchor: Tensor, roots: list[Any]) -> Any:
         return outputs
     twin = Tensor(anchor.primitive, anchor.inputs, anchor.attrs, anchor.spec, anchor.name)
     twin.origin = anchor.origin
+    if measure := measure_of(anchor):
+        declare(twin, measure)
     return map_tensors(lambda node: twin if node is anchor else node, outputs)
 
 

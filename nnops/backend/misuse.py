@@ -79,7 +79,7 @@ def _needs_only(inputs: Sequence[Tensor], tensor: Tensor) -> bool:
     )
 
 
-def check_mode(inputs: Sequence[Tensor], updates: Sequence[Update], training: bool) -> None:
+def _check_mode(inputs: Sequence[Tensor], updates: Sequence[Update], training: bool) -> None:
     """Warn of an optimizer's step that leaves dropout or batch normalisation switched off."""
     steps = [new for variable, new in updates if has_roles(variable, OptimizerState)]
     if training or not steps:
@@ -106,5 +106,5 @@ def review(
     arrays: Sequence[np.ndarray],
 ) -> None:
     """Both checks, for a function and its first batch."""
-    check_mode(inputs, updates, training)
+    _check_mode(inputs, updates, training)
     TargetCheck(inputs, [*outputs, *(new for _, new in updates)], training)(arrays)

@@ -122,7 +122,6 @@ class Task:
         self._rest, self._check_targets = self.source.open(self.epoch, seed), None
         if not self.epoch and isinstance(func := self.func, Function):
             roots = [*func.outputs, *(new for _, new in func.updates)]
-            misuse.check_mode(func.inputs, func.updates, func._mode())
             if check := misuse.TargetCheck(func.inputs, roots, func._mode()):
                 self._check_targets = lambda batch: check(func._arrays(batch, {}))
 

@@ -79,6 +79,13 @@ def test_targets_that_are_no_distribution(loss, row):
     run_loss(loss, targets, [1, 1, 0, 0])
 
 
+def test_a_hand_written_loop_is_warned_too():
+    Y = K.placeholder((None, 4))
+    loss = K.losses.softmax_cross_entropy(Y / 255, LOGITS[0])
+    K.function([Y], loss)(np.eye(4)[:3] * 255)
+    warned_once("distribution", lambda: [K.eval(loss, {Y: np.eye(4)[:3]}) for _ in range(2)])
+
+
 def test_train_reports_fractions_given_as_classes():
     X, Y, data = K.placeholder((None, 4)), K.placeholder((None,)), (randn(2, 4), [0.25, 0.5])
     options = {"optimizer": None, "updates": {K.variable(0.0): 1.0}, "verbose": 0}
@@ -91,7 +98,8 @@ def test_an_optimizers_step_in_inference_mode(training_engine, make):
         X = K.placeholder((None, 4))
         loss = K.mean(op(N.Dense(3)(X), training=pinned) ** 2)
         step = K.function([X], loss, K.optimizers.SGD().minimize(loss), training=mode)
-        training.MainLoop(verbose=0).set_train_task(step, randn(2, 4), 2).run()
+        for seed in range(2):
+            step(randn(2, 4, seed=seed))
 
     warned_once("inference mode.*training=True", lambda: train(make()))
     train(make(), mode=True)
