@@ -12,9 +12,11 @@ import xxhash
 from nnops import __version__
 from nnops.backend.functions import Function
 from nnops.backend.measures import measure_of
-from nnops.errors import ArgumentError
+from nnops.errors import ArgumentError, NNOpsError
 from nnops.graph import Tensor, Variable
-from nnops.graph.traversal import post_order
+from nnops.graph.traversal import post_order, tensors_in
+from nnops.module import NNOps, calling
+from nnops.module.capture import first_call
 from nnops.training.notices import warn
 from nnops.training.scalars import fed_nodes
 
@@ -32,16 +34,34 @@ def outline(steps: Sequence[Function], model: Sequence[Tensor] = ()) -> Outline:
     if not model or not steps:
         losses = [node.inputs[0] for node in whole if node.primitive == "gradients"]
         model = _predictions(losses, inputs)
-    structure = _digests(model, inputs, training=False)
     constants = [x.attrs["value"] for x in whole if x.primitive == "constant" and not x.ndim]
-    return {
-        "release": __version__,
-        "model": sorted({structure[tensor] for tensor in model}),
-        "primitives": dict(Counter(x.primitive for x in structure if x.inputs)),
+    return _model_outline(model, inputs) | {
         "step": _digest(sorted(whole[new] for new in updates)),
         "dropout": [f"{x.inputs[0].inputs[0].attrs['value']:g}" for x in whole if _is_dropout(x)],
         "numbers": sorted({f"{value:.7g}" for value in constants if value.dtype.kind == "f"}),
     }
+
+
+def _model_outline(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Outline:
+    digests = _digests(outputs, inputs, training=False)
+    return {
+        "release": __version__,
+        "model": sorted({digests[tensor] for tensor in outputs}),
+        "primitives": dict(Counter(node.primitive for node in digests if node.inputs)),
+    }
+
+
+def check_op(saved: object, op: object) -> None:
+    """For a checkpoint that has no outline: refuse an `op` that is not like the one it holds."""
+    if not (isinstance(saved, NNOps) and isinstance(op, NNOps) and saved.is_built and op.is_built):
+        return
+    if [v.spec for v in saved.parameters] != [v.spec for v in op.parameters]:
+        return  # The run's variables do match, so the script now saves another part of its model.
+    try:
+        graphs = [calling.try_out(x, first_call(op), training=False) for x in (saved, op)]
+    except NNOpsError:  # it is called in a way that the saved one never was
+        return
+    check_model(*(_model_outline(tensors_in(outputs), inputs) for inputs, outputs in graphs))
 
 
 def _predictions(losses: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -7,6 +7,7 @@ Their requests are met between moves, where the whole run can be saved and taken
 import math
 from typing import NamedTuple
 
+from nnops.archive import deserialize
 from nnops.backend.functions import Function
 from nnops.backend.optimizers import Optimizer
 from nnops.errors import ArgumentError
@@ -291,6 +292,9 @@ class Run:
         schedule = {v for v, rate in zip(theirs, rates, strict=True) if rate is not False}
         places = self.state.match(theirs, schedule)
         outline.check_model(record.get("outline", self._outline), self._outline)
+        if "outline" not in record and (file := self.checkpoints.latest):
+            saved_obj = deserialize(file, False, self.checkpoints.allow_pickle)
+            outline.check_op(saved_obj, self.checkpoints.obj)
         if self._keeper and record["best"]:
             self._keeper.monitor.check_mode(record["best"]["monitor"], record.get("mode"))
         pairs = ((self.task, record["train"]), (self.valid, record["valid"]))

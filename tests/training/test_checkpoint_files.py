@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support import DATA, ROOT, assert_same_bits
-from training_support import AtBatch, Job, Scripted, blobs
+from training_support import AtBatch, Job, Scripted, blobs, write_as_release_1
 
 import nnops
 from nnops import backend as K
@@ -275,12 +275,8 @@ def test_a_version_1_checkpoint_still_resumes(tmp_path):
 def test_checkpoints_that_list_no_files_are_rotated_by_the_run_that_they_lead_to(
     tmp_path, monkeypatch
 ):
-    def as_release_1(file, obj, extras, record, allow_pickle, write=records.write):
-        added = {"number", "earlier", "outline", "rates", "paused", "mode"}
-        write(file, obj, extras, {k: record[k] for k in record.keys() - added}, allow_pickle)
-
     with monkeypatch.context() as patch:
-        patch.setattr(records, "write", as_release_1)
+        patch.setattr(records, "write", write_as_release_1)
         scripted(tmp_path / "m", [9]).run()
         scripted(tmp_path / "m", [4, 3, 2, 1], 3).run()
     (tmp_path / "m.2").unlink()

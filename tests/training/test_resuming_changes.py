@@ -3,12 +3,13 @@
 import warnings
 
 import pytest
-from training_support import AtBatch, Scripted, blobs
+from training_support import AtBatch, Scripted, blobs, write_as_release_1
 
 import nnops
 from nnops import backend as K
 from nnops import nnet as N
 from nnops import training
+from nnops.archive import records
 
 pytestmark = [
     pytest.mark.usefixtures("quick_engine"),
@@ -55,6 +56,16 @@ def test_another_activation_is_refused(tmp_path, style):
     with pytest.raises(nnops.ArgumentError, match="another structure"):
         run(tmp_path, 2, style, last=K.tanh)
     assert run(tmp_path, 2, style)[0].step == 2
+
+
+def test_a_checkpoint_without_an_outline_is_compared_by_its_op(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "write", write_as_release_1)
+    run(tmp_path, 1)
+    with pytest.raises(nnops.ArgumentError, match="it has relu where this run has tanh"):
+        run(tmp_path, 2, activation="tanh")
+    assert run(tmp_path, 2)[0].step == 2
+    with pytest.warns(RuntimeWarning, match="new value, 0.5"):
+        assert K.get_value(run(tmp_path, 3, lr=0.5, level=0)[1].lr) == 0.5
 
 
 def schedule():

@@ -12,12 +12,18 @@ import nnops
 from nnops import backend as K
 from nnops import nnet as N
 from nnops import training
+from nnops.archive import records
 
 
 def blobs(n, seed=0):
     random = np.random.RandomState(seed)
     x = random.randn(n, 4).astype(np.float32)
     return x, (x[:, 0] > 0).astype(np.int64) + (x[:, 1] + 0.5 * random.randn(n) > 0)
+
+
+def write_as_release_1(file, obj, extras, record, allow_pickle, write=records.write):
+    added = {"number", "earlier", "outline", "rates", "paused", "mode"}
+    write(file, obj, extras, {key: record[key] for key in record.keys() - added}, allow_pickle)
 
 
 class Job:
