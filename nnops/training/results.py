@@ -78,15 +78,15 @@ class Totals:
     def __init__(self, tensors: Mapping[str, Tensor], formulas: Mapping[str, Formula]) -> None:
         self._tensors, self._formulas = tensors, formulas
         self.parts = {name: [0.0] * len(f.parts) for name, f in self._formulas.items()}
-        self.rows = 0
+        self.rows: float = 0
         self.weighted: Results = {}
         self.counts: Results = {}
 
-    def add(self, results: Results, rows: int, parts: Mapping[Tensor, Any]) -> None:
+    def add(self, results: Results, rows: float, parts: Mapping[Tensor, Any]) -> None:
         self.rows += rows
-        for name, totals in self.parts.items():
+        for name in self.parts:
             for i, (tensor, is_summed) in enumerate(self._formulas[name].parts):
-                totals[i] += float(parts[tensor]) * (1 if is_summed else rows)
+                self.parts[name][i] += float(parts[tensor]) * (1 if is_summed else rows)
         weighted = self.weighted
         for name, value in results.items():
             if not getattr(value, "ndim", 0):

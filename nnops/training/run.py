@@ -181,7 +181,8 @@ class Run:
         is_done = task.epoch >= self.loop.epochs and not task.is_in_pass
         if self.valid is not None and self._is_validation_due(self.valid, is_done):
             self._validate(self.valid)
-        self._roll_back_if(asked := self._agreed())
+        if (asked := self._agreed()).rollback:
+            self._roll_back()
         if asked.save and not self._take_snapshot():
             asked = self._agreed()  # that may have been one NaN too many
         if asked.interrupt or asked.stop or is_done:
@@ -197,14 +198,15 @@ class Run:
 
     def _validate(self, valid: Task) -> None:
         if not valid.is_in_pass:
-            self._roll_back_if(self._agreed())
+            if self._agreed().rollback:
+                self._roll_back()
             self._take_snapshot()
         if self._finish_pass(valid):
             self._validated = Timer.reading(self.task)
 
-    def _roll_back_if(self, asked: Requests) -> None:
-        is_asked, self.requests.rollback = asked.rollback, False
-        if is_asked and self.best is not None:
+    def _roll_back(self) -> None:
+        self.requests.rollback = False
+        if self.best is not None:
             self.state.roll_back(self.best.values)
             self._safe = self.best
             self.loop.say(f"Rolling back to the best model, of step {self.best.step}")

@@ -168,7 +168,7 @@ class Formula:
             return []
         return [(total, True) for total in _totals(node)] or [(node, node in self._summed)]
 
-    def __call__(self, totals: Sequence[float], rows: int) -> float:
+    def __call__(self, totals: Sequence[float], rows: float) -> float:
         given, values = dict(zip(self.parts, totals, strict=True)), {}
         with np.errstate(all="ignore"):
             for node in self._nodes:

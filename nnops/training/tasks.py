@@ -51,13 +51,12 @@ class Task:
         self.outputs = named_outputs(func) if isinstance(func, Function) else {}
         self.output_names = list(self.outputs)
         self._formulas = formulas(func) if isinstance(func, Function) else {}
-        self._parts = list({x: x for f in self._formulas.values() for x, _ in f.parts})
-        self._step, self._returns_flat_list = func, False
-        if isinstance(func, Function):
-            if self._parts:  # A twin returns them too, at the end of one list.
-                self._step = func = copy.copy(func)
-                func._structure = func.outputs = [*func.outputs, *self._parts]
-            self._returns_flat_list = func._structure == func.outputs
+        self.parts = {x: 0.0 for f in self._formulas.values() for x, _ in f.parts}
+        self._twin: Function | None = None  # returns the parts too, at the end of one list
+        if isinstance(func, Function) and self.parts:
+            self._twin = func = copy.copy(func)
+            func._structure = func.outputs = [*func.outputs, *self.parts]
+        self._returns_flat_list = isinstance(func, Function) and func._structure == func.outputs
         self.model: list[Tensor] = []  # its outputs, where the step does not show them
         self.data = data
         inputs = func.inputs if isinstance(func, Function) else None
@@ -134,7 +133,7 @@ class Task:
         """One step: its outputs by name, and the rows that they stand for."""
         if self._check_targets is not None:
             self._check_targets(batch)
-        returned = self._step(*batch)
+        returned = (self._twin or self.func)(*batch)
         values = returned if self._returns_flat_list else output_values(returned)
         if values and not self.outputs:
             self.output_names = output_names(returned)
@@ -143,7 +142,8 @@ class Task:
                     checked_result(name, value)
         rows = len(batch[0]) if batch[0].ndim else 1
         self.batch, self.step, self.samples = self.batch + 1, self.step + 1, self.samples + rows
-        self.parts = dict(zip(self._parts, values[len(self.outputs) :], strict=False))
+        if self.parts:
+            self.parts = dict(zip(self.parts, values[len(self.outputs) :], strict=True))
         return dict(zip(self.output_names, values, strict=False)), rows
 
     def end_pass(self, training_step: int) -> Results:
