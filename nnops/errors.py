@@ -16,6 +16,7 @@ __all__ = [
     "IncompatibleWeightsError",
     "MissingPackageError",
     "NNOpsError",
+    "NoGradientError",
     "OutOfRangeError",
     "ShapeError",
     "UnsavableError",
@@ -61,6 +62,18 @@ class UnsupportedError(NNOpsError, AttributeError):
 
 class EngineError(NNOpsError, RuntimeError):
     """An engine cannot run a graph, or failed while running it."""
+
+
+class NoGradientError(EngineError, LookupError):
+    """A gradient would have to pass through a function that has none."""
+
+    def __init__(self, primitive: str, place: str | None = None):
+        super().__init__(primitive, place)
+        self.primitive, self.place = primitive, place
+
+    def __str__(self) -> str:
+        reason = f"{self.primitive} has no gradient; use K.stop_gradient on its result, or avoid it"
+        return f"{self.place}: {reason}" if self.place else reason
 
 
 class ClusterError(NNOpsError, RuntimeError):

@@ -16,7 +16,7 @@ from nnops import kernels
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
 ENGINES = ("exact", "tensorflow", "torch")
-TRAINING_ENGINES = ("tensorflow", "torch")
+TRAINING_ENGINES = ENGINES
 # Halves TensorFlow's start in a child process: it imports Keras, SciPy and matplotlib if it can.
 QUICK_START = "import gc, sys; gc.set_threshold(200_000); sys.modules['keras'] = None; "
 

@@ -15,6 +15,7 @@ from nnops.engines.base import Engine, Executable
 from nnops.errors import EngineError, FallbackWarning, MissingPackageError, import_optional
 from nnops.graph import Program
 from nnops.graph.passes.decomposition import decompose, unsupported
+from nnops.graph.passes.gradients import has_gradients, translate
 from nnops.graph.registry import label
 
 _LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
@@ -45,27 +46,32 @@ def kernel_available() -> bool:
 
 def _compile(program: Program, name: str, device: str) -> Executable:
     engine = _load(name)
-    program = decompose(program, engine.supports)
-    if lacking := unsupported(program, engine.supports):
+    translated = (translate if name == "exact" else decompose)(program, engine.supports)
+    if lacking := unsupported(translated, engine.supports):
         raise EngineError(
             f'the {name} engine cannot run {label(lacking[0])}; use engine="tensorflow" or "auto"'
         )
-    return engine.compile_program(program, device)
+    executable = engine.compile_program(translated, device)
+    if program.find("rnn") and len(translated.find("scan")) > len(program.find("scan")):
+        fused = executable.implementation.get("rnn")
+        executable.implementation["rnn"] = ", ".join(sorted({"loop", fused or "loop"}))
+    return executable
 
 
 def _can_run(name: str, program: Program) -> bool:
     supports = _load(name).supports
-    return not unsupported(decompose(program, supports), supports)
+    lacking = unsupported(decompose(program, supports), supports)
+    return all(node.primitive == "gradients" for node in lacking)
 
 
 def _choose_for_cpu(program: Program) -> str:
-    is_exact = _can_run("exact", program)
     is_float32 = all(node.dtype.kind != "f" or node.dtype == "float32" for node in program.nodes)
-    if is_exact and is_float32 and kernel_available():
+    prefers_exact = is_float32 and not has_gradients(program)
+    if prefers_exact and _can_run("exact", program) and kernel_available():
         return "exact"
     if framework := next(_able_frameworks(program), None):
         return framework
-    if is_exact and kernel_available():
+    if _can_run("exact", program) and kernel_available():
         return "exact"
     raise MissingPackageError("this function needs tensorflow: `pip install tensorflow`")
 

@@ -61,12 +61,13 @@ def apply(primitive: str, /, *inputs: Tensor, **attrs: Any) -> Tensor:
 
 
 def apply_sized(
-    primitive: str, source: Tensor, sizes: Sequence[int | Tensor], **attrs: Any
+    primitive: str, source: Tensor | list[Tensor], sizes: Sequence[int | Tensor], **attrs: Any
 ) -> Tensor:
     """`apply` for a primitive with a `shape` attribute, from ints and int64 scalars."""
     dims = [size for size in sizes if isinstance(size, Tensor)]
     shape = tuple(None if isinstance(size, Tensor) else size for size in sizes)
-    return apply(primitive, source, *dims, **{**attrs, "shape": shape})
+    sources = source if isinstance(source, list) else [source]
+    return apply(primitive, *sources, *dims, **{**attrs, "shape": shape})
 
 
 def items(results: Tensor) -> list[Tensor]:

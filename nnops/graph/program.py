@@ -67,6 +67,11 @@ class Program:
         read = [node for node in self.nodes if isinstance(node, Variable)]
         return list(dict.fromkeys([*read, *(variable for variable, _ in self.updates)]))
 
+    def all_nodes(self) -> list[Tensor]:
+        """`nodes`, and those in the bodies of its loops."""
+        bodies = [node.attrs["body"] for node in self.find("scan")]
+        return [*self.nodes, *(node for body in bodies for node in body.all_nodes())]
+
     def find(self, primitive: str) -> list[Tensor]:
         return [node for node in self.nodes if node.primitive == primitive]
 
@@ -81,3 +86,12 @@ class Program:
             [new[y] for y in self.outputs],
             [(variable, new[value]) for variable, value in self.updates],
         )
+
+
+def with_body(
+    node: Tensor, inputs: Sequence[Tensor], change: Callable[[Program], Program]
+) -> Tensor | None:
+    """The rule by which a pass reaches into a loop."""
+    if node.primitive != "scan":
+        return None
+    return apply("scan", *inputs, **{**node.attrs, "body": change(node.attrs["body"])})

@@ -9,6 +9,7 @@ from nnops.graph.tensor import Tensor
 
 Attrs = Mapping[str, Any]
 Labels = Sequence[Hashable]
+Gradients = Sequence[Tensor | None]  # `None` stands for zeros
 
 
 class Signature(NamedTuple):
@@ -20,6 +21,24 @@ class Signature(NamedTuple):
 
     inputs: Sequence[Labels]
     results: Sequence[Labels]
+
+
+class Backward(NamedTuple):
+    """What a gradient rule is told of a node."""
+
+    results: Sequence[Tensor]
+    gradients: Gradients  # of the results
+    wanted: Sequence[bool]  # for each input, whether anything needs its gradient
+
+    @property
+    def y(self) -> Tensor:
+        return self.results[0]
+
+    @property
+    def dy(self) -> Tensor:
+        """For a node with one result."""
+        assert self.gradients[0] is not None
+        return self.gradients[0]
 
 
 @dataclass(frozen=True)
@@ -34,7 +53,10 @@ class Primitive:
     # Takes the node first. With no rule, a node needs all the rows of its inputs.
     rows: Callable[..., Signature | None] | None = None
     # The same value from other primitives, for an engine or exporter that has no row for this one.
-    decompose: Callable[..., Tensor] | None = None
+    decompose: Callable[..., Tensor | list[Tensor]] | None = None
+    # Takes a `Backward` first, and gives the gradients of the first so many inputs, with any
+    # broadcasting still to be undone. With no rule, the decomposition is differentiated.
+    gradient: Callable[..., Gradients] | None = None
     # Takes the node alone, and may give a simpler one with the same value.
     simplify: Callable[[Tensor], Tensor | None] | None = None
     # The primitive on NumPy arrays of sizes, which follows sizes through integer tensors.
@@ -42,6 +64,7 @@ class Primitive:
     first_size: int | None = None  # where the inputs that only give sizes start
     is_elementwise: bool = False
     is_costly: bool = False  # a product, which is worth a warning if every worker repeats it
+    is_internal: bool = False  # only passes make it, and no file may hold it
 
     @property
     def version(self) -> int:

@@ -297,11 +297,12 @@ class Decoder:
                 expect(entry["training"], bool | None, "a call's mode"),
                 list(map(decode_spec, entry["results"])),
             )
-        if (name := entry["apply"]) not in PRIMITIVES or name == "opaque":
+        record = PRIMITIVES.get(name := entry["apply"])
+        if record is None or record.is_internal or name == "opaque":
             raise ArchiveError(f"the primitive {name!r} is unknown; upgrade nnops")
         if name not in self._versions:
             raise ArchiveError(f"it gives no version for the primitive {name!r}")
         inputs = tuple(expect_each(entry["inputs"], int, "a step's inputs"))
         self._earlier(list(map(Ref, inputs)), count)
         attrs = {key: self(value) for key, value in entry["attrs"].items()}
-        return Apply(name, inputs, PRIMITIVES[name].upgrade(self._versions[name], attrs))
+        return Apply(name, inputs, record.upgrade(self._versions[name], attrs))

@@ -19,6 +19,7 @@ from nnops.graph.arguments import defaults
 from nnops.module.registry import BUILT_IN
 from nnops.roles import BUILT_IN as ROLES
 
+STORED = {name: record for name, record in PRIMITIVES.items() if not record.is_internal}
 RECORDED = json.loads(DIGESTS.read_text())
 
 
@@ -39,19 +40,19 @@ def test_they_cover_every_op_optimizer_and_primitive():
     manifests = [split(path.read_bytes())[0] for path in GOLDEN.glob("*.nnops")]
     objects = [entry for manifest in manifests for entry in manifest["objects"]]
     assert {entry.get("type") for entry in objects} >= {*BUILT_IN, *OPTIMIZERS}
-    missing = set(PRIMITIVES).difference(*(manifest["primitives"] for manifest in manifests))
+    missing = set(STORED).difference(*(manifest["primitives"] for manifest in manifests))
     # No file holds the first, the next needs a framework, and only a built-in op makes the last.
     assert missing == {"opaque", "gradients", "carry"}
 
 
 def test_the_specification_names_all_that_a_file_can():
     text = (ROOT / "docs" / "format.md").read_text()
-    attributes = [key for name, p in PRIMITIVES.items() if name != "opaque" for key in p.attrs]
+    attributes = [key for name, p in STORED.items() if name != "opaque" for key in p.attrs]
     options = [key for entry in OPTIMIZERS.values() for key in defaults(entry.cls)]
     names = [
         *BUILT_IN,
         *OPTIMIZERS,
-        *PRIMITIVES,
+        *STORED,
         *ROLES,
         *K.initializers.NAMED,
         *attributes,

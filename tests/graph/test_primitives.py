@@ -16,9 +16,8 @@ each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
 def test_every_primitive_has_a_case():
     outputs = [y for case in CASES for y in case.outputs(case.placeholders())]
-    assert (
-        PRIMITIVES.keys() - {node.primitive for node in topological_order(outputs)} == NOT_PORTABLE
-    )
+    stored = {name for name, record in PRIMITIVES.items() if not record.is_internal}
+    assert stored - {node.primitive for node in topological_order(outputs)} == NOT_PORTABLE
 
 
 @each_case

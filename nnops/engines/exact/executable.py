@@ -20,7 +20,10 @@ _SOME_MEMORY = ("transpose", "index", "broadcast_to", "carry")
 
 
 def supports(node: Tensor) -> bool:
-    return node.primitive in EXACT or node.primitive in PLAIN
+    if node.primitive.startswith("conv_") and node.primitive.endswith("_gradient"):
+        return node.dtype != "float32"  # whose decomposition has portable bits
+    name = node.primitive
+    return name in EXACT or name in PLAIN or name == "scan" or runs_in_kernel(node)
 
 
 def has_gpu() -> bool:

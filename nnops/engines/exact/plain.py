@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from nnops import kernels
 from nnops.engines.exact.table import Row, either_way, transposed_sizes
-from nnops.graph.primitives.recurrent import check_lengths, states_and_lengths
+from nnops.graph import fill_shape
+from nnops.graph.primitives.indexing import as_index, check_indices
+from nnops.graph.primitives.loops import split_inputs, step_count
+from nnops.graph.primitives.recurrent import check_lengths
 from nnops.kernels.images import windows
 
 
@@ -48,10 +50,7 @@ def _conv(x: np.ndarray, kernel: np.ndarray, **attrs: Any) -> np.ndarray:
 
 def _conv_transpose(x: np.ndarray, kernel: np.ndarray, *, size: Any, **attrs: Any) -> np.ndarray:
     sizes = transposed_sizes(x, kernel, size=size, **attrs)
-    y = np.zeros((len(x), *sizes, kernel.shape[2]), x.dtype)
-    for tap, inside, covered in _taps(sizes, kernel.shape[:2], **attrs) if x.size else ():
-        y[covered] += x[inside] @ kernel[tap].T
-    return y
+    return _conv_input_gradient(x, kernel, shape=(len(x), *sizes, kernel.shape[2]), **attrs)
 
 
 def _pool(x: np.ndarray, *, window: Sequence[int], mode: str, **attrs: Any) -> np.ndarray:
@@ -65,42 +64,69 @@ def _pool(x: np.ndarray, *, window: Sequence[int], mode: str, **attrs: Any) -> n
     return y if mode == "max" else y / cells
 
 
-def _cell(mode: str, a: np.ndarray, q: np.ndarray, *states: np.ndarray) -> list[np.ndarray]:
-    if mode == "lstm":
-        i, f, g, o = np.split(a + q, 4, axis=1)
-        c = _sigmoid(f) * states[1] + _sigmoid(i) * np.tanh(g)
-        return [_sigmoid(o) * np.tanh(c), c]
-    if mode == "gru":
-        new = 2 * a.shape[1] // 3
-        r, z = np.split(_sigmoid(a[:, :new] + q[:, :new]), 2, axis=1)
-        return [(1 - z) * np.tanh(a[:, new:] + r * q[:, new:]) + z * states[0]]
-    return [PLAIN[mode.removeprefix("rnn_")](a + q)]
+def _conv_input_gradient(
+    dy: np.ndarray, kernel: np.ndarray, *dims: np.ndarray, shape: Any, **attrs: Any
+) -> np.ndarray:
+    dx = np.zeros(fill_shape(shape, dims), dy.dtype)
+    for tap, inside, covered in _taps(dx.shape[1:3], kernel.shape[:2], **attrs) if dy.size else ():
+        dx[covered] += dy[inside] @ kernel[tap].T
+    return dx
 
 
-def _rnn(x: np.ndarray, params: np.ndarray, *rest: np.ndarray, **attrs: Any) -> list[np.ndarray]:
-    batch, time, width = x.shape
-    stack = kernels.Stack(inputs=width, **attrs)
-    first, given = states_and_lengths(rest, stack.mode)
-    states = [state.copy() for state in first]
-    lengths = np.full(batch, time) if given is None else given
-    stack.check_states(states, batch)
-    check_lengths(lengths, batch, time)
-    halves = []
-    for slot, (w, r, w_bias, r_bias) in enumerate(stack.split(params)):
-        halves.append(np.zeros((batch, time, stack.units), x.dtype))
-        for t in reversed(range(time)) if len(halves) == 2 else range(time):
-            rows = np.flatnonzero(lengths > np.int64(t))
-            old = [state[slot, rows] for state in states]
-            new = _cell(stack.mode, x[rows, t] @ w.T + w_bias, old[0] @ r.T + r_bias, *old)
-            halves[-1][rows, t] = new[0]
-            for state, value in zip(states, new, strict=True):
-                state[slot, rows] = value
-        if len(halves) == stack.directions:
-            x, halves = np.concatenate(halves, axis=2), []
-    return [x, *states]
+def _conv_kernel_gradient(
+    x: np.ndarray, dy: np.ndarray, *, window: Sequence[int], **attrs: Any
+) -> np.ndarray:
+    dkernel = np.zeros((*window, x.shape[3], dy.shape[3]), x.dtype)
+    for tap, inside, covered in _taps(x.shape[1:3], window, **attrs) if dy.size else ():
+        dkernel[tap] = np.tensordot(x[covered], dy[inside], [(0, 1, 2)] * 2)
+    return dkernel
 
+
+def _index_gradient(dy: np.ndarray, *dims: np.ndarray, shape: Any, entries: Any) -> np.ndarray:
+    dx = np.zeros(fill_shape(shape, dims), dy.dtype)
+    dx[as_index(entries)] = dy
+    return dx
+
+
+def _scatter_add(x: np.ndarray, indices: np.ndarray, updates: np.ndarray, *, axis: int) -> Any:
+    check_indices([int(indices.min()), int(indices.max())] if indices.size else [], x.shape[axis])
+    total = x.copy()
+    np.add.at(total, (*[slice(None)] * axis, indices), updates)
+    return total
+
+
+def _checked_lengths(lengths: np.ndarray, x: np.ndarray) -> np.ndarray:
+    check_lengths(lengths, *x.shape[:2])
+    return lengths.astype(np.int64)
+
+
+def scan(
+    *inputs: np.ndarray, body: Row, carries: int, sequences: int, reverse: bool
+) -> list[np.ndarray]:
+    """`body` is a function from a list of arrays to another."""
+    state, stepped, captures = split_inputs(inputs, carries, sequences)
+    steps = step_count([x.shape[0] for x in stepped])
+    if not steps:  # A step on zeros shows the results' shapes.
+        found = body([*state, *(np.zeros(x.shape[1:], x.dtype) for x in stepped), *captures])
+        return [*map(np.array, state), *(np.empty((0, *y.shape), y.dtype) for y in found[carries:])]
+    results = []
+    for t in reversed(range(steps)) if reverse else range(steps):
+        found = body([*state, *(x[t] for x in stepped), *captures])
+        state = found[:carries]
+        results.append(found[carries:])
+    ordered = results[::-1] if reverse else results
+    return [*map(np.array, state), *map(np.stack, zip(*ordered, strict=True))]
+
+
+# These round once or not at all, so they are exact in float32 too.
+PORTABLE: dict[str, Row] = {
+    "index_gradient": _index_gradient,
+    "scatter_add": _scatter_add,
+    "checked_lengths": _checked_lengths,
+}
 
 PLAIN: dict[str, Row] = {
+    **PORTABLE,
     **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sin", "cos")},
     "sigmoid": _sigmoid,
     "erf": lambda x: np.asarray(np.frompyfunc(math.erf, 1, 1)(x), x.dtype),
@@ -114,5 +140,6 @@ PLAIN: dict[str, Row] = {
     "conv": _conv,
     "conv_transpose": _conv_transpose,
     "pool": _pool,
-    "rnn": _rnn,
+    "conv_input_gradient": _conv_input_gradient,
+    "conv_kernel_gradient": _conv_kernel_gradient,
 }

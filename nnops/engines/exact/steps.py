@@ -4,9 +4,9 @@ import functools
 from collections import Counter
 from collections.abc import Hashable
 
-from nnops.engines.exact.plain import PLAIN
+from nnops.engines.exact.plain import PLAIN, scan
 from nnops.engines.exact.table import EXACT, KERNEL, PACKERS
-from nnops.engines.schedule import Step
+from nnops.engines.schedule import Schedule, Step
 from nnops.graph import Program, Tensor, constant_value
 
 _PRODUCTS = ("matmul", "conv")
@@ -34,6 +34,11 @@ class Steps(dict[Tensor, Step]):
 
     def _alone(self, node: Tensor) -> Step:
         arguments, in_kernel = [self[x] for x in node.inputs], runs_in_kernel(node)
+        if node.primitive == "scan":
+            body = node.attrs["body"]
+            inner = Steps(body)
+            run = Schedule(*([inner[x] for x in side] for side in (body.inputs, body.outputs))).run
+            return Step(functools.partial(scan, **{**node.attrs, "body": run}), arguments)
         if in_kernel and node.primitive in PACKERS:
             key = node.inputs[1], node.primitive, *node.attrs.items()
             packing = Step(PACKERS[node.primitive](node), arguments[1:2])

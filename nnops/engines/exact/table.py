@@ -15,7 +15,7 @@ from nnops import kernels
 from nnops.errors import EngineError
 from nnops.graph import fill_shape, geometry
 from nnops.graph.primitives.indexing import as_index, check_indices
-from nnops.graph.primitives.recurrent import carry, states_and_lengths
+from nnops.graph.primitives.recurrent import carry, gradients_and_inputs, states_and_lengths
 
 Row = Callable[..., Any]
 
@@ -130,6 +130,15 @@ def _rnn(x: np.ndarray, packed: Any, *rest: np.ndarray, **attrs: Any) -> list[np
     return stack.forward(x, packed, *states_and_lengths(rest, attrs["mode"]))
 
 
+def _rnn_gradient(y: np.ndarray, *rest: np.ndarray, needs_dx: bool, **attrs: Any) -> Any:
+    given, (x, params, *more) = gradients_and_inputs(rest, attrs["mode"])
+    states, lengths = states_and_lengths(more, attrs["mode"])
+    stack = kernels.Stack(inputs=x.shape[2], **attrs)
+    tape: list[np.ndarray] = []
+    stack.forward(x, stack.pack(params), states, lengths, tape)
+    return stack.backward(x, params, states[0], lengths, tape, given, needs_dx)
+
+
 def either_way(cumsum: Callable[[np.ndarray, int], np.ndarray]) -> Row:
     def row(x: np.ndarray, *, axis: int, reverse: bool) -> np.ndarray:
         return np.flip(cumsum(np.flip(x, axis), axis), axis) if reverse else cumsum(x, axis)
@@ -149,6 +158,7 @@ KERNEL: dict[str, Row] = {
     "conv_transpose": _conv_transpose,
     "pool": kernels.pool,
     "rnn": _rnn,
+    "rnn_gradient": _rnn_gradient,
 }
 
 # These rows of `KERNEL` take their second input packed. Each entry gives a node's packing function.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from nnops.graph.program import Program
+from nnops.graph.program import Program, with_body
 from nnops.graph.registry import PRIMITIVES
 from nnops.graph.tensor import Tensor
 
@@ -12,9 +12,11 @@ Supports = Callable[[Tensor], bool]
 def decompose(program: Program, supports: Supports) -> Program:
     """`program` with each unsupported node decomposed, as far as the records allow."""
 
-    def rule(node: Tensor, inputs: list[Tensor]) -> Tensor | None:
+    def rule(node: Tensor, inputs: list[Tensor]) -> Tensor | list[Tensor] | None:
         parts = PRIMITIVES[node.primitive].decompose if node in pending else None
-        return parts(*inputs, **node.attrs) if parts else None
+        if parts:
+            return parts(*inputs, **node.attrs)
+        return with_body(node, inputs, lambda body: decompose(body, supports))
 
     while pending := {
         node for node in unsupported(program, supports) if PRIMITIVES[node.primitive].decompose
@@ -24,4 +26,4 @@ def decompose(program: Program, supports: Supports) -> Program:
 
 
 def unsupported(program: Program, supports: Supports) -> list[Tensor]:
-    return [node for node in program.nodes if node.inputs and not supports(node)]
+    return [node for node in program.all_nodes() if node.inputs and not supports(node)]

@@ -8,10 +8,22 @@ from nnops.graph.primitives import (
     control,
     elementwise,
     indexing,
+    loops,
     products,
     recurrent,
     reductions,
     shapes,
+    windows,
 )
 
-__all__ = ["control", "elementwise", "indexing", "products", "recurrent", "reductions", "shapes"]
+__all__ = [
+    "control",
+    "elementwise",
+    "indexing",
+    "loops",
+    "products",
+    "recurrent",
+    "reductions",
+    "shapes",
+    "windows",
+]

@@ -4,9 +4,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nnops.errors import DTypeError, ShapeError
+from nnops.graph.build import apply, items
 from nnops.graph.mode import pinned_mode
-from nnops.graph.primitives.checks import ANY, FLOAT, expect_shape, natural, only, shared_dtype
-from nnops.graph.registry import Signature, define
+from nnops.graph.primitives.checks import (
+    ANY,
+    FLOAT,
+    expect_shape,
+    natural,
+    naturals,
+    only,
+    shared_dtype,
+)
+from nnops.graph.registry import Backward, Gradients, Signature, define
 from nnops.graph.sizes import known
 from nnops.graph.spec import Spec, broadcast_sizes
 from nnops.graph.tensor import Tensor
@@ -50,6 +59,7 @@ def _gradients(loss: Tensor, *wrt: Tensor) -> list[Spec]:
 
 
 # A dense gradient for each of `wrt`; zeros where the loss does not depend on it.
+# The gradient pass removes it.
 define("gradients", _gradients)
 
 
@@ -116,7 +126,39 @@ def _opaque_rows(
     return Signature(labels, [only(rank, 0) for rank in ranks])
 
 
+def _foreign_gradient(back: Backward, *inputs: Tensor, label: str, **_: Any) -> Gradients:
+    given = {i: dy for i, dy in enumerate(back.gradients) if dy is not None}
+    # An `opaque_gradient` does not depend on the value of its `y`.
+    first = int(back.y.inputs[0].primitive == "opaque_gradient")
+    wanted = tuple(i for i in range(first, len(inputs)) if back.wanted[i])
+    attrs = {"label": label, "given": tuple(given), "wanted": wanted}
+    node = apply("opaque_gradient", back.y, *given.values(), *inputs, **attrs)
+    found = dict(zip(wanted, items(node), strict=True))
+    return [found.get(i) for i in range(len(inputs))]
+
+
 # `call(*inputs)` on TensorFlow tensors. Other engines refuse it by `label`.
 define(
-    "opaque", _opaque, attrs={"label": bool, "call": callable, "infer": callable}, rows=_opaque_rows
+    "opaque",
+    _opaque,
+    attrs={"label": bool, "call": callable, "infer": callable},
+    rows=_opaque_rows,
+    gradient=_foreign_gradient,
+)
+
+
+def _opaque_gradient(
+    y: Tensor, *rest: Tensor, label: str, given: Sequence[int], wanted: Sequence[int]
+) -> list[Spec]:
+    return [Spec(x.sizes, x.dtype) for x in (rest[len(given) + i] for i in wanted)]
+
+
+# (y, the gradients of the `given` results of `y.inputs[0]`, that node's inputs) -> the gradients of
+# the `wanted` ones, from TensorFlow. A foreign function may be random, so it is never run again.
+define(
+    "opaque_gradient",
+    _opaque_gradient,
+    attrs={"label": bool, "given": naturals, "wanted": naturals},
+    gradient=_foreign_gradient,
+    is_internal=True,
 )

@@ -1,26 +1,33 @@
 """Primitives that select, join and pad."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from nnops.errors import OutOfRangeError, ShapeError
+from nnops.graph.backward import or_zeros, reshaped, shaped_like, sizes_of
+from nnops.graph.build import apply, apply_sized, fill_shape
+from nnops.graph.compose import as_tensor, size
 from nnops.graph.primitives.checks import (
     ANY,
+    FLOAT,
     INTEGER,
     all_but,
     at_least,
     expect_axes,
+    expect_shape,
     natural,
     optional,
     shared_dtype,
     tuple_of,
 )
 from nnops.graph.primitives.reductions import rows_along
-from nnops.graph.registry import Signature, define
-from nnops.graph.sizes import Dim, Size, maximum, minimum
-from nnops.graph.spec import Spec, compatible
+from nnops.graph.primitives.shapes import SHAPE, Static, given_sizes
+from nnops.graph.registry import Backward, Gradients, Signature, define
+from nnops.graph.sizes import Dim, Size, known, maximum, minimum
+from nnops.graph.spec import INT64, Spec, compatible
 from nnops.graph.tensor import Tensor
 
 Slice = tuple[int | None, int | None, int | None]
@@ -90,6 +97,39 @@ define(
     attrs={"entries": tuple_of(_entry)},
     rows=_index_rows,
     on_sizes=lambda x, *, entries: x[as_index(entries)],
+    gradient=lambda back, x, *, entries: [
+        apply_sized("index_gradient", back.dy, sizes_of(x), entries=entries)
+    ],
+)
+
+
+def _scattered(dy: Tensor, *dims: Tensor, shape: Static, entries: Entries) -> Tensor:
+    """`index_gradient`, as a `scatter_add` along each axis that is not whole."""
+    lengths, lined_up = iter(sizes_of(dy)), []
+    for entry in entries:
+        length = 1 if isinstance(entry, int) else next(lengths)
+        lined_up += [] if entry is None else [length]
+    result, cuts = reshaped(dy, lined_up), [entry for entry in entries if entry is not None]
+    for axis, (entry, length) in enumerate(zip(cuts, fill_shape(shape, dims), strict=True)):
+        if not is_whole(entry):
+            positions = apply("index", apply("arange", as_tensor(length, INT64)), entries=(entry,))
+            lined_up[axis] = length
+            zeros = apply_sized("broadcast_to", as_tensor(0, dy.dtype), lined_up)
+            result = apply("scatter_add", zeros, reshaped(positions, [-1]), result, axis=axis)
+    return result
+
+
+# Zeros of `shape` that hold `dy` at `entries`.
+define(
+    "index_gradient",
+    lambda dy, *dims, shape, entries: Spec(given_sizes(shape, dims), shared_dtype(FLOAT, dy)),
+    attrs={**SHAPE, "entries": tuple_of(_entry)},
+    decompose=_scattered,
+    gradient=lambda back, dy, *dims, shape, entries: [
+        shaped_like(apply("index", back.dy, entries=entries), dy)
+    ],
+    first_size=1,
+    is_internal=True,
 )
 
 
@@ -116,7 +156,34 @@ def check_indices(extremes: Sequence[int], size: int) -> None:
 
 
 # An index outside 0 .. n-1 is an error.
-define("take", _take, attrs={"axis": natural}, rows=_take_rows)
+define(
+    "take",
+    _take,
+    attrs={"axis": natural},
+    rows=_take_rows,
+    gradient=lambda back, x, indices, *, axis: [
+        apply("scatter_add", or_zeros(None, x), indices, back.dy, axis=axis)
+    ],
+)
+
+
+def _scatter_add(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int) -> Spec:
+    expect_shape("updates", updates, list(map(known, _take(x, indices, axis=axis).shape)))
+    return Spec(x.sizes, shared_dtype(FLOAT, x, updates))
+
+
+# `x` with `updates` added where `take` would read them, in row-major order of the indices.
+define(
+    "scatter_add",
+    _scatter_add,
+    attrs={"axis": natural},
+    gradient=lambda back, x, indices, updates, *, axis: [
+        back.dy,
+        None,
+        shaped_like(apply("take", back.dy, indices, axis=axis), updates),
+    ],
+    is_internal=True,
+)
 
 
 def _concatenate(first: Tensor, *rest: Tensor, axis: int) -> Spec:
@@ -133,11 +200,36 @@ def _concatenate(first: Tensor, *rest: Tensor, axis: int) -> Spec:
     return Spec(shape, shared_dtype(ANY, first, *rest))
 
 
+def _concatenate_gradient(back: Backward, *parts: Tensor, axis: int) -> Gradients:
+    """A part is a slice if each of its ends is at a known distance from one end of the whole."""
+    lengths = [part.shape[axis] for part in parts]
+    unknown = [i for i, length in enumerate(lengths) if length is None]
+    offsets = [0, *itertools.accumulate(length or 0 for length in lengths)]
+    bounds: dict[int, int | None] = dict(
+        enumerate(offsets[: unknown[0] + 1] if unknown else offsets)
+    )
+    for i in range(unknown[-1] + 1, len(offsets)) if unknown else ():
+        bounds[i] = offsets[i] - offsets[-1] or None
+    gradients, start = [], 0
+    for i, part in enumerate(parts):
+        if lengths[i] == 0:
+            piece = or_zeros(None, part)
+        elif i in bounds and i + 1 in bounds:
+            piece = back.dy[(*[slice(None)] * axis, slice(bounds[i], bounds[i + 1]))]
+        else:
+            positions = apply("arange", as_tensor(size(part, axis), INT64)) + start
+            piece = apply("take", back.dy, positions, axis=axis)
+        gradients.append(shaped_like(piece, part))
+        start += size(part, axis)
+    return gradients
+
+
 define(
     "concatenate",
     _concatenate,
     attrs={"axis": natural},
     rows=rows_along,
+    gradient=_concatenate_gradient,
     on_sizes=lambda *parts, axis: np.concatenate(parts, axis),
 )
 
@@ -153,5 +245,16 @@ def _pad_rows(node: Tensor, x: Tensor, *, widths: Widths) -> Signature:
     return Signature([labels], [labels])
 
 
+def _pad_gradient(back: Backward, x: Tensor, *, widths: Widths) -> Gradients:
+    inside = tuple(slice(before or None, -after or None) for before, after in widths)
+    return [shaped_like(back.dy[inside], x)]
+
+
 # With zeros.
-define("pad", _pad, attrs={"widths": tuple_of(tuple_of(natural, 2))}, rows=_pad_rows)
+define(
+    "pad",
+    _pad,
+    attrs={"widths": tuple_of(tuple_of(natural, 2))},
+    rows=_pad_rows,
+    gradient=_pad_gradient,
+)

@@ -1,8 +1,12 @@
 """Primitives that combine the entries along some axes. They keep the dtype."""
 
+from collections.abc import Callable
 from typing import Any
 
 from nnops.errors import ShapeError
+from nnops.graph.backward import blocked_sum, kept, reshaped, sizes_of
+from nnops.graph.build import apply, apply_sized
+from nnops.graph.compose import cast
 from nnops.graph.primitives.checks import (
     FLOAT,
     NUMBER,
@@ -13,7 +17,8 @@ from nnops.graph.primitives.checks import (
     naturals,
     shared_dtype,
 )
-from nnops.graph.registry import Signature, define
+from nnops.graph.primitives.elementwise import fused_gradient
+from nnops.graph.registry import Backward, Gradients, Signature, define
 from nnops.graph.spec import INT64, Spec
 from nnops.graph.tensor import Tensor
 
@@ -42,14 +47,42 @@ def _sum_rows(node: Tensor, x: Tensor, **attrs: Any) -> Signature:
     return Signature([range(x.ndim)], _extreme_rows(node, x, **attrs).results)
 
 
+def _aligned(reduced: Tensor, x: Tensor, *, axes: Axes, keepdims: bool) -> Tensor:
+    """`reduced` in a shape that broadcasts against `x`."""
+    if keepdims or axes == tuple(range(len(axes))):
+        return reduced
+    return reshaped(reduced, [1 if i in axes else n for i, n in enumerate(sizes_of(x))])
+
+
+def _sum_gradient(back: Backward, x: Tensor, **attrs: Any) -> Gradients:
+    return [apply_sized("broadcast_to", _aligned(back.dy, x, **attrs), sizes_of(x))]
+
+
+def _extreme_gradient(back: Backward, x: Tensor, **attrs: Any) -> Gradients:
+    """Equal entries share it equally."""
+    hits = apply("equal", x, _aligned(back.y, x, **attrs))
+    count = blocked_sum(cast(hits, x.dtype), **attrs)
+    return [kept(hits, _aligned(back.dy / count, x, **attrs))]
+
+
 # The axes are sorted and non-negative.
 _REDUCTION: dict[str, Any] = {
     "attrs": {"axes": naturals, "keepdims": flag},
     "simplify": lambda node: None if node.attrs["axes"] else node.inputs[0],
 }
-define("sum", _reduced, rows=_sum_rows, **_REDUCTION)
-define("max", _extreme, rows=_extreme_rows, **_REDUCTION)
-define("min", _extreme, rows=_extreme_rows, **_REDUCTION)
+define("sum", _reduced, rows=_sum_rows, gradient=_sum_gradient, **_REDUCTION)
+define("max", _extreme, rows=_extreme_rows, gradient=_extreme_gradient, **_REDUCTION)
+define("min", _extreme, rows=_extreme_rows, gradient=_extreme_gradient, **_REDUCTION)
+
+# Every sum in a gradient. The order of `sum` is frozen, and this one is free to have a faster one.
+define(
+    "blocked_sum",
+    _reduced,
+    decompose=lambda x, **attrs: apply("sum", x, **attrs),
+    gradient=_sum_gradient,
+    is_internal=True,
+    **_REDUCTION,
+)
 
 # The position of the first maximum, or of the first NaN.
 define(
@@ -77,6 +110,9 @@ define(
     attrs={"axis": natural, "reverse": flag},
     defaults={"reverse": False},
     rows=rows_along,
+    gradient=lambda back, x, *, axis, reverse: [
+        apply("cumsum", back.dy, axis=axis, reverse=not reverse)
+    ],
 )
 
 
@@ -85,6 +121,15 @@ def _softmax(x: Tensor) -> Spec:
     return Spec(x.sizes, shared_dtype(FLOAT, x))
 
 
+def _row_sums(x: Tensor) -> Tensor:
+    return blocked_sum(x, [x.ndim - 1], keepdims=True)
+
+
+def _define_softmax(name: str, parts: Callable[[Tensor, Tensor], Tensor]) -> None:
+    slope = fused_gradient(name, parts)
+    define(name, _softmax, rows=rows_along, gradient=lambda back, x: [slope(x, back.y, back.dy)])
+
+
 # Over the last axis.
-define("softmax", _softmax, rows=rows_along)
-define("log_softmax", _softmax, rows=rows_along)
+_define_softmax("softmax", lambda y, dy: y * (dy - _row_sums(dy * y)))
+_define_softmax("log_softmax", lambda y, dy: dy - apply("exp", y) * _row_sums(dy))

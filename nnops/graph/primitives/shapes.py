@@ -12,7 +12,8 @@ import numpy as np
 
 from nnops.errors import DTypeError, ShapeError
 from nnops.graph import sizes
-from nnops.graph.build import apply_sized, as_size, constant_value, fill_shape, make_constant
+from nnops.graph.backward import shaped_like
+from nnops.graph.build import apply, apply_sized, as_size, constant_value, fill_shape, make_constant
 from nnops.graph.primitives import elementwise
 from nnops.graph.primitives.checks import (
     at_least,
@@ -29,7 +30,7 @@ from nnops.graph.spec import DTYPES, INT64, Spec, element_count
 from nnops.graph.tensor import Tensor
 
 Static = tuple[int | None, ...]
-_SHAPE = {"shape": tuple_of(optional(at_least(-1)))}
+SHAPE = {"shape": tuple_of(optional(at_least(-1)))}
 
 
 def _size(x: Tensor, *, axis: int) -> Spec:
@@ -46,7 +47,7 @@ def _identify_size(node: Tensor) -> Tensor | None:
 define("size", _size, attrs={"axis": natural}, simplify=_identify_size)
 
 
-def _given_sizes(shape: Static, dims: Sequence[Tensor]) -> list[Dim]:
+def given_sizes(shape: Static, dims: Sequence[Tensor]) -> list[Dim]:
     if shape.count(None) != len(dims) or any(dim.spec != ((), INT64) for dim in dims):
         raise ShapeError(f"needs one int64 scalar for each unknown size of {shape}")
     # Only a constant's value shows in `.shape`.
@@ -55,7 +56,7 @@ def _given_sizes(shape: Static, dims: Sequence[Tensor]) -> list[Dim]:
 
 
 def _arange(count: Tensor) -> Spec:
-    return Spec([sizes.maximum(_given_sizes((None,), [count])[0], 0)], INT64)
+    return Spec([sizes.maximum(given_sizes((None,), [count])[0], 0)], INT64)
 
 
 # 0 .. count-1; empty for a negative count.
@@ -78,7 +79,7 @@ def _simpler(node: Tensor) -> Tensor | None:
 
 
 def _reshape(x: Tensor, *dims: Tensor, shape: Static) -> Spec:
-    given = _given_sizes(shape, dims)
+    given = given_sizes(shape, dims)
     have, want = element_count(x.shape), element_count([n for n in shape if n != -1])
     fits = shape.count(-1) <= 1 and not (-1 in shape and want == 0)
     if fits and have is not None and want is not None:
@@ -131,8 +132,9 @@ def _reshape_rows(node: Tensor, x: Tensor, *dims: Tensor, shape: Static) -> Sign
 define(
     "reshape",
     _reshape,
-    attrs=_SHAPE,
+    attrs=SHAPE,
     rows=_reshape_rows,
+    gradient=lambda back, x, *dims, shape: [shaped_like(back.dy, x)],
     simplify=_simpler_reshape,
     on_sizes=lambda x, *dims, shape: x.reshape(shape),
     first_size=1,
@@ -140,7 +142,7 @@ define(
 
 
 def _broadcast_to(x: Tensor, *dims: Tensor, shape: Static) -> Spec:
-    given = _given_sizes(shape, dims)
+    given = given_sizes(shape, dims)
     pairs = zip(reversed(x.shape), reversed(shape), strict=False)
     fits = all(have in (1, None) or want in (have, None) for have, want in pairs)
     if not fits or x.ndim > len(shape) or -1 in shape:
@@ -151,8 +153,9 @@ def _broadcast_to(x: Tensor, *dims: Tensor, shape: Static) -> Spec:
 define(
     "broadcast_to",
     _broadcast_to,
-    attrs=_SHAPE,
+    attrs=SHAPE,
     rows=elementwise.rows,
+    gradient=lambda back, x, *dims, shape: [back.dy],
     simplify=_simpler,
     first_size=1,
 )
@@ -169,12 +172,15 @@ define(
     _transpose,
     attrs={"axes": naturals},
     rows=lambda node, x, *, axes: Signature([range(x.ndim)], [axes]),
+    gradient=lambda back, x, *, axes: [
+        apply("transpose", back.dy, axes=tuple(map(axes.index, range(x.ndim))))
+    ],
     simplify=lambda node: None if node.ndim else node.inputs[0],
 )
 
 
 def _random(key: Tensor, *dims: Tensor, shape: Static, distribution: str, dtype: str) -> Spec:
-    given = _given_sizes(shape, dims)
+    given = given_sizes(shape, dims)
     if key.spec != ((2,), INT64) or DTYPES[dtype].kind != "f" or -1 in shape:
         raise DTypeError(f"draws floats from an int64 seed and counter, got {dtype} from {key!r}")
     return Spec(given, DTYPES[dtype])
@@ -188,7 +194,7 @@ def _random_rows(node: Tensor, key: Tensor, *dims: Tensor, **_: Any) -> Signatur
 define(
     "random",
     _random,
-    attrs={**_SHAPE, "distribution": one_of("uniform", "normal"), "dtype": one_of(*DTYPES)},
+    attrs={**SHAPE, "distribution": one_of("uniform", "normal"), "dtype": one_of(*DTYPES)},
     rows=_random_rows,
     simplify=_with_constant_sizes,
     first_size=1,

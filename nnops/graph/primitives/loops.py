@@ -1,0 +1,204 @@
+"""`scan`, the one loop, and the way to build one."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from nnops.errors import DTypeError, ShapeError
+from nnops.graph.backward import blocked_sum, or_zeros, pull_back
+from nnops.graph.build import apply, items, make_placeholder
+from nnops.graph.primitives.checks import at_least, expect_shape, flag, natural
+from nnops.graph.primitives.products import summed_product
+from nnops.graph.program import Program, rewrite
+from nnops.graph.registry import Backward, Gradients, define
+from nnops.graph.sizes import Size
+from nnops.graph.spec import Spec
+from nnops.graph.tensor import Tensor
+from nnops.graph.traversal import post_order, topological_order
+
+Value = TypeVar("Value")
+
+
+def split_inputs(
+    inputs: Sequence[Value], carries: int, sequences: int
+) -> tuple[Sequence[Value], Sequence[Value], Sequence[Value]]:
+    """The carries, the sequences and the captures."""
+    return inputs[:carries], inputs[carries : carries + sequences], inputs[carries + sequences :]
+
+
+def step_count(lengths: Sequence[int]) -> int:
+    if len(set(lengths)) > 1:
+        raise ShapeError(f"scan: expects sequences of one length, got {list(lengths)}")
+    return lengths[0]
+
+
+class Loop:
+    """Builds a scan. Write one step on what `carry` and `step` give, then `close` it.
+
+    The step may use any other tensor. What does not vary between steps stays outside the loop.
+    """
+
+    def __init__(self, reverse: bool = False) -> None:
+        self._reverse = reverse
+        self._carries: dict[Tensor, Tensor] = {}
+        self._sequences: dict[Tensor, Tensor] = {}
+
+    def carry(self, initial: Tensor) -> Tensor:
+        self._carries[inner := make_placeholder(Spec(initial.sizes, initial.dtype))] = initial
+        return inner
+
+    def step(self, sequence: Tensor) -> Tensor:
+        inner = make_placeholder(Spec(sequence.sizes[1:], sequence.dtype))
+        self._sequences[inner] = sequence
+        return inner
+
+    def close(
+        self, carries: Sequence[Tensor], results: Sequence[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The final carries and the stacked results, from their values after one step."""
+        computed = [y for y in dict.fromkeys(results) if y not in self._sequences]
+        outputs, fed = [*carries, *computed], {**self._carries, **self._sequences}
+        varying = set(fed)
+        for node in topological_order(outputs):
+            if not varying.isdisjoint(node.inputs):
+                varying.add(node)
+        nodes = post_order(outputs, lambda node: node.inputs if node in varying else ())
+        captures = {
+            x: _stand_in(x) for x in nodes if x not in varying and x.primitive != "constant"
+        }
+        new = rewrite(nodes, given=captures)
+        node = apply(
+            "scan",
+            *fed.values(),
+            *captures,
+            body=Program.of([*fed, *captures.values()], [new[y] for y in outputs]),
+            carries=len(self._carries),
+            sequences=len(self._sequences),
+            reverse=self._reverse,
+        )
+        found = items(node)
+        stacked = {**self._sequences, **dict(zip(computed, found[len(carries) :], strict=True))}
+        return found[: len(carries)], [stacked[y] for y in results]
+
+
+def _stand_in(x: Tensor) -> Tensor:
+    inner = make_placeholder(Spec(x.sizes, x.dtype))
+    inner.symbolic = x.symbolic
+    return inner
+
+
+def _scan(*inputs: Tensor, body: Program, carries: int, sequences: int, **_: Any) -> list[Spec]:
+    first, stepped, _captures = split_inputs(inputs, carries, sequences)
+    counts_fit = len(body.inputs) == len(inputs) and len(body.outputs) >= carries
+    if not counts_fit or len(stepped) != sequences or not all(x.ndim for x in stepped):
+        raise ShapeError(
+            f"cannot give {carries} carries and {sequences} sequences among {len(inputs)} inputs "
+            f"to a body with {len(body.inputs)} inputs and {len(body.outputs)} outputs"
+        )
+    outer = {}  # the sizes outside the loop, for those inside it
+    for i, (inner, x) in enumerate(zip(body.inputs, inputs, strict=True)):
+        skipped = int(carries <= i < carries + sequences)
+        expect_shape(f"input {i}", x, (*stepped[0].shape[:skipped], *inner.shape))
+        outer.update(zip(inner.sizes, x.sizes[skipped:], strict=True))
+    for x, new in zip(first, body.outputs, strict=False):
+        expect_shape("a new carry", new, x.shape)
+    pairs = [*zip(inputs, body.inputs, strict=True), *zip(first, body.outputs, strict=False)]
+    for x, inner in pairs:
+        if x.dtype != inner.dtype:
+            raise DTypeError(f"has {x.dtype} outside its body for {inner.dtype} inside")
+
+    def stacked(y: Tensor) -> Spec:
+        sizes = [outer.get(n) if isinstance(n, Size) else n for n in y.sizes]
+        return Spec([stepped[0].sizes[0], *sizes], y.dtype)
+
+    return [*(Spec(x.sizes, x.dtype) for x in first), *map(stacked, body.outputs[carries:])]
+
+
+def _scan_gradient(
+    back: Backward, *inputs: Tensor, body: Program, carries: int, sequences: int, reverse: bool
+) -> Gradients:
+    """A scan the other way. Only the carries are kept, and each step is redone from them."""
+    first, stepped, captures = split_inputs(inputs, carries, sequences)
+    recording = Program.of(body.inputs, [*body.outputs, *body.inputs[:carries]])
+    attrs = {"carries": carries, "sequences": sequences, "reverse": reverse}
+    history = items(apply("scan", *inputs, body=recording, **attrs))[len(body.outputs) :]
+
+    loop = Loop(not reverse)
+    own = [*map(loop.step, (*history, *stepped)), *(apply("identity", x) for x in captures)]
+    new = rewrite(body.nodes, given=dict(zip(body.inputs, own, strict=True)))
+    floats = [i for i, x in enumerate(first) if x.dtype.kind == "f"]
+    seeds = {i: loop.carry(or_zeros(back.gradients[i], first[i])) for i in floats}
+    for i, dy in enumerate(back.gradients[carries:], carries):
+        if dy is not None:
+            seeds[i] = loop.step(dy)
+    targets = floats + [i for i in range(carries, len(inputs)) if back.wanted[i]]
+    pulled = pull_back(
+        [(new[body.outputs[i]], dy) for i, dy in seeds.items()], [own[i] for i in targets], True
+    )
+    found = {i: dx for i, dx in zip(targets, pulled, strict=True) if dx is not None}
+
+    # A sequence's gradient is stacked, and a capture's is summed over the steps. Where that is a
+    # product or a sum already, its operands are stacked, for one large product or sum afterwards.
+    totals = {i: or_zeros(found.get(i), own[i]) for i in floats}
+    later: list[tuple[int, Tensor, Sequence[Tensor]]] = []
+    for i, dx in found.items():
+        if carries <= i < carries + sequences:
+            later.append((i, dx, [dx]))
+        elif i >= carries:
+            for term in _terms(dx):
+                if operands := _operands_to_stack(term):
+                    later.append((i, term, operands))
+                elif i in totals:
+                    totals[i] += term
+                else:
+                    totals[i] = loop.carry(or_zeros(None, inputs[i])) + term
+    finals, stacks = loop.close(list(totals.values()), [x for *_, xs in later for x in xs])
+
+    gradients, remaining = dict(zip(totals, finals, strict=True)), iter(stacks)
+    for i, term, operands in later:
+        whole = [next(remaining) for _ in operands]
+        part = whole[0] if i < carries + sequences else _summed_over_steps(term, *whole)
+        gradients[i] = gradients[i] + part if i in gradients else part
+    return [gradients.get(i) for i in range(len(inputs))]
+
+
+def _terms(total: Tensor) -> list[Tensor]:
+    terms = []
+    while total.primitive == "add" and all(x.sizes == total.sizes for x in total.inputs):
+        total, last = total.inputs
+        terms.append(last)
+    return [total, *reversed(terms)]
+
+
+def _operands_to_stack(term: Tensor) -> Sequence[Tensor]:
+    if term.primitive == "matmul" and term.ndim == 2 and term.inputs[0].primitive == "transpose":
+        left, right = term.inputs
+        return [left.inputs[0], right] if left.attrs["axes"] == (1, 0) else ()
+    return term.inputs if term.primitive == "blocked_sum" else ()
+
+
+def _summed_over_steps(term: Tensor, *stacks: Tensor) -> Tensor:
+    if term.primitive == "matmul":
+        return summed_product(*stacks)
+    keepdims = term.attrs["keepdims"]
+    total = blocked_sum(stacks[0], [0, *(axis + 1 for axis in term.attrs["axes"])], keepdims)
+    return total[0] if keepdims else total
+
+
+def _is_closed(body: object) -> bool:
+    if not isinstance(body, Program) or body.updates:
+        return False
+    leaves = {node for node in body.nodes if not node.inputs and node.primitive != "constant"}
+    return leaves <= set(body.inputs)
+
+
+# (*carries, *sequences, *captures) -> (*final carries, *stacked results). The body takes the
+# carries, one step of each sequence and the captures, and gives the new carries and one step of
+# each result. Time is axis 0, and the results keep the sequences' order even with `reverse`.
+define(
+    "scan",
+    _scan,
+    attrs={"body": _is_closed, "carries": natural, "sequences": at_least(1), "reverse": flag},
+    gradient=_scan_gradient,
+    is_costly=True,
+    is_internal=True,
+)
