@@ -2,6 +2,7 @@
 
 import importlib
 from types import ModuleType
+from typing import Self
 
 __all__ = [
     "ArchiveError",
@@ -26,6 +27,15 @@ __all__ = [
 
 class NNOpsError(Exception):
     """The base of every error that nnops raises on purpose."""
+
+    lacks_subject = False
+
+    @classmethod
+    def of_op(cls, predicate: str) -> Self:
+        """An error that goes on from its op's name, as "expects 3 features" does."""
+        error = cls(predicate)
+        error.lacks_subject = True
+        return error
 
 
 class ArgumentError(NNOpsError, ValueError):

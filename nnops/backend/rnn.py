@@ -85,7 +85,7 @@ class StackedRNN:
         full = (self.layers * self.directions, x.shape[0], self.units)
         accepted = [(), full, full[1:], (full[0], 1, full[2]), (1, full[2])]
         if not any(compatible(state.shape, option) for option in accepted):
-            raise ShapeError(
+            raise ShapeError.of_op(
                 f"expects {name} of shape {full} (or a number, [batch, units], or a batch of 1), "
                 f"got {state.shape}"
             )
@@ -143,11 +143,11 @@ def checked_lengths(lengths: Any, x: Tensor) -> Tensor:
     if lengths.dtype.kind not in "iu":
         raise DTypeError(f"lengths must be integers, got {lengths.dtype}")
     if not compatible(lengths.shape, x.shape[:1]):
-        raise ShapeError(f"expects lengths of shape {x.shape[:1]}, got {lengths.shape}")
+        raise ShapeError.of_op(f"expects lengths of shape {x.shape[:1]}, got {lengths.shape}")
     if (values := constant_value(lengths)) is not None:
         time = x.shape[1]
         if np.any(values < 0) or (time is not None and np.any(values > time)):
-            raise ShapeError(
+            raise ShapeError.of_op(
                 f"expects lengths from 0 to {time}, got {values.min()} to {values.max()}"
             )
     return lengths

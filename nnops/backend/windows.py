@@ -31,7 +31,7 @@ def checked_sizes(value: Any, what: str, low: int = 1) -> int | tuple[int, ...]:
 
 def spatial_rank(x: Tensor) -> int:
     if x.ndim not in (3, 4):
-        raise ShapeError(
+        raise ShapeError.of_op(
             "expects [batch, steps, channels] or [batch, height, width, channels], "
             f"got shape {x.shape}"
         )
@@ -43,7 +43,7 @@ def per_axis(value: Sizes, x: Tensor, what: str, low: int = 1) -> tuple[int, ...
     if isinstance(sizes, int):
         return (sizes,) * rank
     if len(sizes) != rank:
-        raise ShapeError(
+        raise ShapeError.of_op(
             f"expects an input of rank {len(sizes) + 2} for {what}={sizes}, got shape {x.shape}"
         )
     return sizes
@@ -68,11 +68,13 @@ def _on_images(primitive: str, x: Tensor, *kernel: Tensor, **attrs: Any) -> Tens
 
 def _spans(x: Tensor, kernel: Tensor, dilation: Sequence[int], pad: str) -> list[int]:
     if kernel.ndim != x.ndim or not all(kernel.shape):
-        raise ShapeError(
+        raise ShapeError.of_op(
             f"expects a kernel with {x.ndim} known sizes for shape {x.shape}, got {kernel.shape}"
         )
     if pad == "causal" and x.ndim != 3:
-        raise ShapeError(f"expects [batch, steps, channels] for causal padding, got {x.shape}")
+        raise ShapeError.of_op(
+            f"expects [batch, steps, channels] for causal padding, got {x.shape}"
+        )
     return [geometry.dilated(*pair) for pair in zip(kernel.shape[:-2], dilation, strict=True)]
 
 

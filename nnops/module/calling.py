@@ -94,10 +94,7 @@ def _add_place(error: Exception, frame: Frame) -> None:
         return
     where = error.nnops_place = frame.place()  # type: ignore[attr-defined]
     if isinstance(error, NNOpsError):
-        continues = str(error).startswith(
-            ("expects ", "needs ", "has ", "takes ", "was ", "makes ")
-        )
-        error.args = (f"{where}{' ' if continues else ': '}{error}",)
+        error.args = (f"{where}{' ' if error.lacks_subject else ': '}{error}",)
     else:
         error.add_note(f"in {where}")
 
@@ -124,7 +121,7 @@ def replay(trace: Trace, inputs: Sequence[Tensor]) -> Any:
     def call_again(step: Call, arguments: Arguments) -> list[Tensor]:
         results = tensors_in(call(step.op, arguments[0], arguments[1], step.training))
         if len(results) != len(step.results):
-            raise ShapeError(
+            raise ShapeError.of_op(
                 f"expects {len(step.results)} results from {step.op.name}, got {len(results)}"
             )
         return results
@@ -165,9 +162,9 @@ def evaluate(
     record = op._record
     with entered(op, training) as frame:
         if unknown := [keyword for keyword in kwargs if not op._keywords().accepts(keyword)]:
-            raise ArgumentError(f"takes no keyword {unknown[0]!r}")
+            raise ArgumentError.of_op(f"takes no keyword {unknown[0]!r}")
         if not isinstance(args[0], Tensor) and not op._takes_many():
-            raise DTypeError(
+            raise DTypeError.of_op(
                 f"expects one tensor, got a {type(args[0]).__name__} of {len(args[0])}"
             )
         if record.input is None:
@@ -256,7 +253,7 @@ def _in_both_modes(frame: Frame, args: Any, kwargs: dict[str, Any]) -> Any:
         penalties.append(frame.penalties)
     forms = [map_tensors(lambda x: f"{x.dtype} of rank {x.ndim}", result) for result in results]
     if forms[0] != forms[1]:
-        raise ModesDiffer(
+        raise ModesDiffer.of_op(
             f"needs one kind of result in both modes, got {forms[0]} in training and {forms[1]} "
             "otherwise; pin one with training="
         )
@@ -274,7 +271,7 @@ def run_code(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
     mode = {"training": pinned_mode()} if _takes_mode(op) else {}
     outputs = op._apply(*args, **{**kwargs, **mode})
     if not tensors_in(outputs):
-        raise DTypeError(f"needs to return tensors, got {type(outputs).__name__}")
+        raise DTypeError.of_op(f"needs to return tensors, got {type(outputs).__name__}")
     if runs_user_code(op):
         steps = steps_between(tensors_in([list(args), kwargs]), outputs)
         structure.adopt(op, reached_by(steps), started)

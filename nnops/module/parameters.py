@@ -63,7 +63,7 @@ class Config(Mapping[str, Tensor]):
         check_replaceable(op, name)
         sizes: tuple[Any, ...] = tuple(shape) if isinstance(shape, list | tuple) else (shape,)
         if not all(is_integer(size) and size > 0 for size in sizes):
-            raise ShapeError(f"needs positive, known sizes for {name}, got shape {sizes}")
+            raise ShapeError.of_op(f"needs positive, known sizes for {name}, got shape {sizes}")
         if not is_integer(nb_params) or nb_params < 1 or (nb_params > 1 and not sizes):
             raise ArgumentError(f"cannot join nb_params={nb_params!r} of shape {sizes} for {name}")
         sizes = tuple(map(int, sizes))
@@ -153,7 +153,9 @@ def _saved(op: Op, name: str, shape: Any) -> Tensor | None:
     fits = covers if isinstance(saved.get(name), Variable) else compatible
     if name not in saved or not fits(shape, saved[name].shape):
         found = f"shape {saved[name].shape}" if name in saved else "none"
-        raise ArchiveError(f"needs {name} of shape {tuple(shape)}, but the file holds {found}")
+        raise ArchiveError.of_op(
+            f"needs {name} of shape {tuple(shape)}, but the file holds {found}"
+        )
     return saved[name]
 
 
@@ -186,7 +188,7 @@ class _Maker:
     def joined(self, spec: Any, count: int) -> Tensor:
         specs = list(spec) if isinstance(spec, list | tuple) else [spec] * count
         if len(specs) != count:
-            raise ArgumentError(f"needs {count} specs for {self.name}, got {len(specs)}")
+            raise ArgumentError.of_op(f"needs {count} specs for {self.name}, got {len(specs)}")
         values = [self._resolve(item) for item in specs]
         values = [value.read() if isinstance(value, Variable) else value for value in values]
         if not tensors_in(values):
@@ -201,7 +203,7 @@ class _Maker:
         if spec.ndim != len(self.shape) or (
             isinstance(spec, Variable) and spec.shape != self.shape
         ):
-            raise ShapeError(f"expects {self.name} of shape {self.shape}, got {spec!r}")
+            raise ShapeError.of_op(f"expects {self.name} of shape {self.shape}, got {spec!r}")
         return spec
 
     def _variable(self, value: np.ndarray) -> Variable:

@@ -116,7 +116,7 @@ def adopt(op: Op, reached: list[Op | Variable], started: float = math.inf) -> No
         elif isinstance(stranger, Op) and stranger._record.serial < started:
             op._record.called.append(stranger)
         elif isinstance(stranger, Variable) or all_variables(stranger):
-            raise ArgumentError(
+            raise ArgumentError.of_op(
                 f"makes {stranger!r} anew at each call, so its outputs would not repeat; "
                 "make variables, and ops that hold them, in __init__ or _initialize"
             )

@@ -65,7 +65,7 @@ class TracedFunction(Signature):
                     return replay(trace, [K.cast(x, spec.dtype) for x, spec in pairs])
         same_form = any(_outline(form) == _outline(call) for _, form, call in options)
         covered = " or ".join(_describe(variant.signature()) for variant in self.variants)
-        raise (ShapeError if same_form else ArgumentError)(
+        raise (ShapeError if same_form else ArgumentError).of_op(
             f"was saved as a trace for {covered}, got {_describe(arguments)}; "
             "call it that way before saving, or load it with classes="
         )

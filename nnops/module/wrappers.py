@@ -89,7 +89,7 @@ class Transposed(NNOps):
 
     def _initialize(self) -> None:
         if not self.op.is_built:
-            raise ArgumentError(f"needs {place(self.op)} to be called before its transpose")
+            raise ArgumentError.of_op(f"needs {place(self.op)} to be called before its transpose")
         self.tied = self.op._transpose()
 
     def _apply(self, X: Any) -> Any:

@@ -26,12 +26,14 @@ def merge(parts: Sequence[Any], mode: str, axis: int = -1) -> Any:
     if mode == "none":
         return tuple(parts)
     if not all(isinstance(part, Tensor) for part in parts):
-        raise DTypeError(f"needs one tensor from each branch to merge by {mode}, got {parts}")
+        raise DTypeError.of_op(f"needs one tensor from each branch to merge by {mode}, got {parts}")
     if mode == "concat":
         return K.concatenate(parts, axis)
     if not all(compatible(part.shape, parts[0].shape) for part in parts):
         shapes = " and ".join(str(part.shape) for part in parts)
-        raise ShapeError(f"needs one shape from all its branches to merge by {mode}, got {shapes}")
+        raise ShapeError.of_op(
+            f"needs one shape from all its branches to merge by {mode}, got {shapes}"
+        )
     merged = functools.reduce({"product": K.multiply, "max": K.maximum}.get(mode, K.add), parts)
     return merged / len(parts) if mode == "mean" else merged
 
@@ -63,7 +65,7 @@ class Parallel(Container):
     def _apply(self, X: Any, **kwargs: Any) -> Any:
         inputs = X if isinstance(X, list | tuple) else [X] * len(self.ops)
         if len(inputs) != len(self.ops):
-            raise ArgumentError(
+            raise ArgumentError.of_op(
                 f"takes one input, or one for each of its {len(self.ops)} ops, got {len(inputs)}"
             )
         results = [self._run(op, x, kwargs) for op, x in zip(self.ops, inputs, strict=True)]

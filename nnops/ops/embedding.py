@@ -47,4 +47,6 @@ class Embedding(NNOps):
 
 def _check_ids(X: Tensor) -> None:
     if X.dtype.kind not in "iu":
-        raise DTypeError(f"expects integer ids, got {X.dtype}; give the input an integer dtype")
+        raise DTypeError.of_op(
+            f"expects integer ids, got {X.dtype}; give the input an integer dtype"
+        )

@@ -8,14 +8,16 @@ from nnops.module import NNOps, first_input
 def check_input(X: Tensor, rank: int | None = None, features: int | None = None) -> None:
     """Check the input's rank (by default, that it has an axis) and its last axis."""
     if X.ndim != rank if rank is not None else not X.ndim:
-        raise ShapeError(f"expects an input of rank {rank or '1 or more'}, got shape {X.shape}")
+        raise ShapeError.of_op(
+            f"expects an input of rank {rank or '1 or more'}, got shape {X.shape}"
+        )
     if features is not None and X.shape[-1] not in (features, None):
-        raise ShapeError(f"expects {features} input features, got shape {X.shape}")
+        raise ShapeError.of_op(f"expects {features} input features, got shape {X.shape}")
 
 
 def input_features(op: NNOps, rank: int | None = None) -> int:
     """The size of the last axis of the input that built `op`, which must be known."""
     check_input(first_input(op), rank)
     if not op.input_shape[-1]:
-        raise ShapeError(f"needs a known, non-empty last axis, got shape {op.input_shape}")
+        raise ShapeError.of_op(f"needs a known, non-empty last axis, got shape {op.input_shape}")
     return op.input_shape[-1]

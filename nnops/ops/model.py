@@ -98,14 +98,16 @@ class Model(NNOps):
         given, specs = leaves(X), self.graph.inputs
         names = [list(x) if isinstance(x, dict) else None for x in (X, self.layout)]
         if len(given) != len(specs) or (names[0] is not None and names[0] != names[1]):
-            raise ArgumentError(
+            raise ArgumentError.of_op(
                 f"takes {names[1] or len(specs)} inputs, got {names[0] or len(given)}"
             )
         for position, (x, spec) in enumerate(zip(given, specs, strict=True)):
             if not compatible(x.shape, spec.shape):
-                raise ShapeError(f"expects input {position} of shape {spec.shape}, got {x.shape}")
+                raise ShapeError.of_op(
+                    f"expects input {position} of shape {spec.shape}, got {x.shape}"
+                )
             if x.dtype.kind == "f" and spec.dtype.kind != "f":
-                raise DTypeError(f"expects input {position} of {spec.dtype}, got {x.dtype}")
+                raise DTypeError.of_op(f"expects input {position} of {spec.dtype}, got {x.dtype}")
         inputs = [K.cast(x, spec.dtype) for x, spec in zip(given, specs, strict=True)]
         return calling.replay(self.graph, inputs)
 

@@ -57,7 +57,7 @@ class _Normalization(NNOps):
             return as_float(X)  # With no variables, any size will do.
         axes, wanted = self._parameter_axes(X.ndim), self._sizes(self.input_shape)
         if not compatible(self._sizes(X.shape), wanted):
-            raise ShapeError(f"expects sizes {wanted} on axes {axes}, got shape {X.shape}")
+            raise ShapeError.of_op(f"expects sizes {wanted} on axes {axes}, got shape {X.shape}")
         if self._sizes(X.shape) != wanted:  # An unknown size must not broadcast against a 1.
             known = dict(zip(axes, wanted, strict=True))
             X = K.reshape(X, [known.get(axis, size) for axis, size in enumerate(K.shape(X))])

@@ -177,7 +177,7 @@ class CudnnRNN(NNOps):
 
     def _carried(self, name: str) -> Tensor:
         if f"carried_{name}" not in self.config:
-            raise ArgumentError(
+            raise ArgumentError.of_op(
                 "was built without carried state; pass stateful=True when making it"
             )
         return self.config[f"carried_{name}"]

@@ -42,13 +42,15 @@ class TimeDistributed(Container):
 
         def folded(x: Tensor, what: str = "an input") -> Tensor:
             if x.ndim < 2 or not compatible(x.shape[:2], first.shape[:2]):
-                raise ShapeError(f"expects {what} that starts with [batch, time], got {x.shape}")
+                raise ShapeError.of_op(
+                    f"expects {what} that starts with [batch, time], got {x.shape}"
+                )
             batch, time, *rest = K.shape(x)
             return K.reshape(x, (batch * time, *rest))
 
         def unfolded(y: Tensor, axis: int = 0) -> Tensor:
             if y.ndim <= axis or y.shape[axis] not in (None, tensors_in(rows)[0].shape[0]):
-                raise ShapeError(f"needs its op to keep the batch axis, got shape {y.shape}")
+                raise ShapeError.of_op(f"needs its op to keep the batch axis, got shape {y.shape}")
             sizes = K.shape(y)
             return K.reshape(y, (*sizes[:axis], *K.shape(first)[:2], *sizes[axis + 1 :]))
 
@@ -118,7 +120,9 @@ class Bidirectional(Container):
         ahead = self._one_way(0, X, kwargs)
         behind = self._one_way(1, self._reversed(X, lengths), kwargs)
         if len(ahead) != len(behind):
-            raise DTypeError(f"needs as many results each way, got {len(ahead)} and {len(behind)}")
+            raise DTypeError.of_op(
+                f"needs as many results each way, got {len(ahead)} and {len(behind)}"
+            )
         if behind[0].ndim == 3:
             behind[0] = self._reversed(behind[0], lengths)
         y = merge([ahead[0], behind[0]], self.merge_mode)
@@ -130,7 +134,7 @@ class Bidirectional(Container):
         for name in ("h0", "c0"):
             if isinstance(state := kwargs.get(name), Tensor) and state.ndim == 3:
                 if (state.shape[0] or 0) % 2:
-                    raise ShapeError(
+                    raise ShapeError.of_op(
                         f"expects {name} of shape [layers*2, batch, units], got {state.shape}"
                     )
                 own[name] = state[direction::2]

@@ -156,3 +156,18 @@ def test_a_subclass_is_told_which_names_are_taken(name):
 
     with pytest.raises(AttributeError, match=f"cannot set Block.{name}.* another name"):
         Block()
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (nnops.ShapeError.of_op, r"^gate \(Lambda\) accepts pairs only$"),
+        (nnops.ShapeError, r"^gate \(Lambda\): accepts pairs only$"),
+    ],
+)
+def test_an_error_says_whether_it_goes_on_from_the_name_of_its_op(make, expected):
+    def refuse(x):
+        raise make("accepts pairs only")
+
+    with pytest.raises(nnops.ShapeError, match=expected):
+        N.Lambda(refuse, name="gate")(X)
