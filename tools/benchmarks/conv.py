@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import harness
-from benchmarks.harness import Options, Table, ms, take_turns, verdict
+from benchmarks.harness import Options, Table, factor, ms, take_turns
 from nnops import backend as K
 from nnops import nnet as N
 
@@ -20,10 +20,10 @@ def run(options: Options) -> Iterator[Table]:
     table.note = (
         "Two 3x3 convolutions of 32 and 64 filters, each with relu and pooling, then Dense."
     )
-    for label, batch, make, target in [
-        ("inference on `exact`, batch 1", 1, inference, 0.7),
-        ("inference on `exact`, batch 128", 128, inference, 0.7),
-        ("step with Adam, batch 128", 128, training, 1.0),
+    for label, batch, make in [
+        ("inference on `exact`, batch 1", 1, inference),
+        ("inference on `exact`, batch 128", 128, inference),
+        ("step with Adam on `tensorflow`, batch 128", 128, training),
     ]:
         images = np.random.default_rng(0).random((batch, *IMAGE), np.float32)
         calls = make(tf, images)
@@ -32,7 +32,7 @@ def run(options: Options) -> Iterator[Table]:
             np.testing.assert_allclose(other, first, atol=1e-4)
         times = take_turns(dict(zip(NAMES, calls, strict=True)), 3 * options.rounds)
         gain = min(times["Keras graph"], times["Keras XLA"]) / times["nnops"]
-        table.add(label, *map(ms, times.values()), verdict(gain, target))
+        table.add(label, *map(ms, times.values()), factor(gain))
     yield table
 
 

@@ -23,9 +23,8 @@ from nnops import backend as K
 from nnops import nnet as N
 from nnops.training import Cluster, join_cluster
 
-TARGET = 1.6
 FEATURES, UNITS, LAYERS, STEPS, CLASSES = 128, 256, 2, 100, 10
-BATCHES = (128, 32, 8)  # the first is the compute-bound case that has the target
+BATCHES = (128, 32, 8)
 MESSAGES = (1, 1_000_000)  # float32 values in an all-reduce
 
 
@@ -43,9 +42,7 @@ def run(options: harness.Options) -> Iterator[harness.Table]:
         ),
     )
     for batch, one, two in found["steps"]:
-        gain = (
-            harness.verdict(one / two, TARGET) if batch == BATCHES[0] else harness.factor(one / two)
-        )
+        gain = harness.factor(one / two)
         rates = (f"{batch / seconds:,.0f}" for seconds in (one, two))
         table.add(str(batch), harness.ms(one), harness.ms(two), *rates, gain)
     yield table

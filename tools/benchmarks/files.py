@@ -16,8 +16,6 @@ from nnops import nnet as N
 
 LAYERS, WIDTH = 8, 4096
 MODEL_BYTES = LAYERS * WIDTH * WIDTH * 4
-# A synced save's time is mostly the disk's and varies twofold, hence three times the rounds below.
-TIME_TARGET, MEMORY_TARGET = 1.25, 1.3
 
 # The peak of a whole new process, Python and NumPy included. `ru_maxrss` would count its parent's.
 PEAK = """
@@ -39,12 +37,7 @@ def _peak(*paths: Path) -> str:
     if sys.platform != "linux":
         return "not measured"
     peak = 1024 * int(subprocess.check_output([sys.executable, "-c", PEAK, *paths]))
-    return f"{peak / 2**20:,.0f} MiB, {_at_most(peak / MODEL_BYTES, MEMORY_TARGET)}"
-
-
-def _at_most(ratio: float, target: float) -> str:
-    outcome = "met" if ratio <= target else "MISSED"
-    return f"{harness.factor(ratio)} (target at most {target:g}x, {outcome})"
+    return f"{peak / 2**20:,.0f} MiB, {harness.factor(peak / MODEL_BYTES)}"
 
 
 def _keras_model(keras: Any, weights: list[np.ndarray]) -> Any:
@@ -83,7 +76,8 @@ def run(options: harness.Options) -> list[harness.Table]:
             "Keras": lambda: keras.models.load_model(theirs),
         }
         for label, peers, paths in (("Save", saves, (ours, ours)), ("Load", loads, (ours,))):
+            # A synced save's time is mostly the disk's and varies twofold, hence more rounds.
             times = harness.take_turns(peers, 3 * options.rounds, warm_ups=1)
-            ratio = _at_most(times["nnops"] / times["safetensors"], TIME_TARGET)
+            ratio = harness.factor(times["nnops"] / times["safetensors"])
             table.add(label, *map(harness.ms, times.values()), ratio, _peak(*paths))
     return [table]

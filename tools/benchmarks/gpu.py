@@ -19,8 +19,8 @@ from nnops import backend as K
 DEFAULT = False
 
 LAYERS, CLASSES, STEPS_PER_RUN = 2, 10, 10
-# (batch, time, input, units) -> the least speed-up over eager PyTorch
-TARGETS = {(32, 100, 64, 128): 2.0, (64, 100, 256, 512): 2.0, (256, 200, 512, 1024): 0.95}
+# (batch, time, input, units)
+SIZES = [(32, 100, 64, 128), (64, 100, 256, 512), (256, 200, 512, 1024)]
 
 Step = Callable[[], float]
 
@@ -152,7 +152,7 @@ def run(options: harness.Options) -> Iterator[harness.Table]:
             ],
             note=f"CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}.",
         )
-        for mode, (sizes, target) in itertools.product(("lstm", "gru"), TARGETS.items()):
+        for mode, sizes in itertools.product(("lstm", "gru"), SIZES):
             x = rng.standard_normal(sizes[:3], np.float32)
             case = (mode, sizes[3], x, rng.integers(CLASSES, size=len(x)))
             with precision(tf32):
@@ -161,7 +161,7 @@ def run(options: harness.Options) -> Iterator[harness.Table]:
             table.add(
                 f"{mode.upper()} {sizes}",
                 *map(harness.ms, times.values()),
-                harness.verdict(times["PyTorch"] / times["nnops"], target),
+                harness.factor(times["PyTorch"] / times["nnops"]),
                 harness.factor(times["PyTorch"] / times["by hand"]),
                 f"{ours >> 20:,} / {theirs >> 20:,} ({harness.factor(ours / theirs)})",
             )

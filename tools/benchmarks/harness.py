@@ -6,14 +6,16 @@ import platform
 import re
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
 
 from nnops import kernels
 
-Peers = Mapping[str, Callable[[], Any]]
+Call = Callable[[], Any]
 Times = dict[str, float]
 
 TURN_SECONDS = 0.1
@@ -21,9 +23,38 @@ PAUSE_SECONDS = 0.03  # lets the previous peer's threads stop spinning
 
 
 @dataclass(frozen=True)
+class SelfTimed:
+    """A peer that takes its own turn, and gives the seconds of each call in it."""
+
+    call: Call
+    turn: Callable[[], list[float]]
+
+    def __call__(self) -> Any:
+        return self.call()
+
+
+Peer = Call | SelfTimed
+Peers = Mapping[str, Peer]
+
+
+class Labelled(Protocol):
+    @property
+    def label(self) -> str: ...
+
+
+Row = TypeVar("Row", bound=Labelled)
+
+
+@dataclass(frozen=True)
 class Options:
     threads: int
     rounds: int
+    quick: bool = False
+    only: str = ""
+    baseline: Path | None = None
+
+    def chosen(self, rows: Iterable[Row]) -> list[Row]:
+        return [row for row in rows if self.only.lower() in row.label.lower()]
 
 
 @dataclass
@@ -39,10 +70,35 @@ class Table:
     def add(self, *cells: str) -> None:
         self.rows.append(cells)
 
+    def compare(self, label: str, times: Times) -> None:
+        """Add each peer's time, and nnops's speed over the others. This sets the columns."""
+        others = [name for name in times if name != "nnops"]
+        self.columns = ["ms", *times, *(f"speed over {name}" for name in others)]
+        gains = [factor(times[name] / times["nnops"]) for name in others]
+        self.add(label, *map(ms, times.values()), *gains)
+
     def __str__(self) -> str:
         rule = ["---", *["---:"] * (len(self.columns) - 1)]
         lines = [f"| {' | '.join(row)} |" for row in (self.columns, rule, *self.rows)]
         return "\n\n".join(filter(None, [f"### {self.title}", "\n".join(lines), self.note]))
+
+
+def check_agreement(peers: Peers, calls: int = 1, rtol: float = 0, atol: float = 0) -> None:
+    """The first `calls` results of every peer must be those of the first peer."""
+    (_, wanted), *others = [(name, [call() for _ in range(calls)]) for name, call in peers.items()]
+    for name, found in others:
+        np.testing.assert_allclose(found, wanted, rtol, atol, err_msg=f"{name} disagrees")
+
+
+def turn(peer: Peer) -> list[float]:
+    """The seconds of each call in one turn."""
+    if isinstance(peer, SelfTimed):
+        return peer.turn()
+    samples, deadline = [], time.perf_counter() + TURN_SECONDS
+    while (start := time.perf_counter()) < deadline:
+        peer()
+        samples.append(time.perf_counter() - start)
+    return samples
 
 
 def take_turns(peers: Peers, rounds: int, warm_ups: int = 2) -> Times:
@@ -54,10 +110,7 @@ def take_turns(peers: Peers, rounds: int, warm_ups: int = 2) -> Times:
     for _ in range(rounds):
         for name, call in peers.items():
             time.sleep(PAUSE_SECONDS)
-            deadline = time.perf_counter() + TURN_SECONDS
-            while (start := time.perf_counter()) < deadline:
-                call()
-                samples[name].append(time.perf_counter() - start)
+            samples[name] += turn(call)
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
@@ -70,10 +123,6 @@ def factor(ratio: float) -> str:
     return f"{ratio:.2f}x"
 
 
-def verdict(ratio: float, target: float) -> str:
-    return f"{factor(ratio)} (target {target:g}x, {'met' if ratio >= target else 'MISSED'})"
-
-
 @functools.cache
 def tensorflow(threads: int) -> Any:
     """TensorFlow, limited to `threads`. Call this before anything runs on it."""
@@ -83,6 +132,16 @@ def tensorflow(threads: int) -> Any:
     tf.config.threading.set_intra_op_parallelism_threads(threads)
     tf.config.threading.set_inter_op_parallelism_threads(threads)
     return tf
+
+
+def onnx_session(model: bytes, threads: int) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    # Its threads spin during a run as usual, but not on into the next peer's turn.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(model, options)
 
 
 def describe_machine(options: Options) -> str:

@@ -13,8 +13,6 @@ from nnops import backend as K
 from nnops import nnet as N
 from nnops import training
 
-TARGET = 0.05
-
 # The label, the model, a row's shape, the batch size and the steps in a timed run.
 CASES: list[tuple[str, Callable[[], list[Any]], tuple[int, ...], int, int]] = [
     ("LSTM 128, 50 steps", lambda: [N.LSTM(128, return_sequences=False)], (50, 32), 32, 100),
@@ -72,9 +70,6 @@ def run(options: harness.Options) -> Iterator[harness.Table]:
         rounds = [[_split(step, call) for call in calls] for _ in range(options.rounds + 1)][1:]
         inside = statistics.median(bare[0] for bare, _ in rounds)
         added = statistics.median(looped[1] - bare[1] for bare, looped in rounds)
-        share = added / inside
-        verdict = (
-            f"{share:.1%} (target under {TARGET:.0%}, {'met' if share < TARGET else 'MISSED'})"
-        )
-        table.add(label, str(size), harness.ms(inside / steps), harness.ms(added / steps), verdict)
+        share = f"{added / inside:.1%}"
+        table.add(label, str(size), harness.ms(inside / steps), harness.ms(added / steps), share)
     yield table

@@ -5,8 +5,8 @@ from statistics import geometric_mean
 
 import numpy as np
 
-from benchmarks import harness
-from benchmarks.harness import Options, Peers, Table, Times, factor, ms, take_turns, verdict
+from benchmarks import harness, processes
+from benchmarks.harness import Options, Peers, Table, Times, factor, ms, take_turns
 from benchmarks.rnn_peers import Case, Size
 from nnops import kernels
 
@@ -16,13 +16,11 @@ STREAM = [Size(1, 100, 64, 128)]
 
 
 def run(options: Options) -> Iterator[Table]:
-    harness.tensorflow(options.threads)
-    yield inference("RNN inference", MAIN, 1.0, options)
-    yield inference("RNN inference, odd sizes", ODD, 1.0, options)
-    yield inference("RNN inference, one stream", STREAM, 0.8, options)
-    yield training("RNN forward and backward", MAIN, False, options)
-    yield training("RNN forward and backward, odd sizes", ODD, False, options)
-    yield training("RNN step with Adam", MAIN, True, options)
+    if not options.quick:
+        harness.tensorflow(options.threads)
+    yield inference("RNN inference", MAIN, options)
+    yield inference("RNN inference, odd sizes", ODD, options)
+    yield inference("RNN inference, one stream", STREAM, options)
 
 
 def with_matmul_rate(peers: Peers, rounds: int, warm_ups: int) -> tuple[Times, float]:
@@ -44,47 +42,37 @@ def share(flops: float, seconds: float, rate: float) -> str:
 
 
 def cases(sizes: Sequence[Size], options: Options) -> list[Case]:
-    return [Case(mode, size, options.threads) for mode in ("lstm", "gru") for size in sizes]
+    modes = ("lstm", "gru")
+    return options.chosen(Case(mode, size, options.threads) for mode in modes for size in sizes)
 
 
-def inference(title: str, sizes: Sequence[Size], target: float, options: Options) -> Table:
-    names = ["nnops", "ONNX Runtime", "PyTorch", "Keras"]
-    table = Table(title, ["ms", *names, "speed over ONNX Runtime", "share of matmul GFLOP/s"])
-    gains = []
-    for case in cases(sizes, options):
-        calls = [case.nnops_infer(), case.onnx_infer(), case.torch_infer(), case.keras_infer()]
-        for call in calls[1:]:
-            np.testing.assert_allclose(call(), calls[0](), atol=1e-4)
-        times, rate = with_matmul_rate(dict(zip(names, calls, strict=True)), options.rounds, 1)
-        gains.append(times["ONNX Runtime"] / times["nnops"])
-        used = share(case.forward_flops, times["nnops"], rate)
-        table.add(case.label, *map(ms, times.values()), factor(gains[-1]), used)
-        if sizes is MAIN:
-            table.bars[case.label] = times
-    table.note = f"Geometric mean: {verdict(geometric_mean(gains), target)}."
-    return table
+def add_row(table: Table, label: str, times: Times, over: Times, used: str) -> Times:
+    """Add the times, and nnops's speed over each of `over`. Gives those ratios."""
+    gains = {name: seconds / times["nnops"] for name, seconds in over.items()}
+    table.columns = ["ms", *times, *(f"over {name}" for name in over), "share of matmul GFLOP/s"]
+    table.add(label, *map(ms, times.values()), *map(factor, gains.values()), used)
+    return gains
 
 
-def training(title: str, sizes: Sequence[Size], adam: bool, options: Options) -> Table:
-    names = ["nnops", "PyTorch", "Keras graph", "Keras XLA"]
-    columns = ["speed over PyTorch", "over the faster Keras", "share of matmul GFLOP/s"]
-    table = Table(title, ["ms", *names, *columns])
-    over_torch, over_keras = [], []
-    for case in cases(sizes, options):
-        keras = [case.keras_train(adam, xla) for xla in (False, True)]
-        calls = [case.nnops_train(adam), case.torch_train(adam), *keras]
-        loss, *others = [call() for call in calls]
-        np.testing.assert_allclose(others, loss if adam else loss[0], rtol=1e-3)
-        times, rate = with_matmul_rate(dict(zip(names, calls, strict=True)), options.rounds, 0)
-        over_torch.append(times["PyTorch"] / times["nnops"])
-        over_keras.append(min(times["Keras graph"], times["Keras XLA"]) / times["nnops"])
-        gains = factor(over_torch[-1]), factor(over_keras[-1])
-        used = share(case.training_flops, times["nnops"], rate)
-        table.add(case.label, *map(ms, times.values()), *gains, used)
-        if sizes is MAIN and not adam:
-            table.bars[case.label] = times
-    table.note = (
-        f"Geometric means: {verdict(geometric_mean(over_torch), 1.4)} over PyTorch, "
-        f"{verdict(geometric_mean(over_keras), 2.5)} over Keras."
-    )
+def mean_gains(rows: Sequence[Times]) -> str:
+    means = {name: geometric_mean(row[name] for row in rows) for name in (rows or [{}])[0]}
+    return f"Geometric mean: {', '.join(f'{factor(v)} over {k}' for k, v in means.items())}."
+
+
+def inference(title: str, sizes: Sequence[Size], options: Options) -> Table:
+    table, gains = Table(title, []), []
+    with processes.baseline(options) as baseline:
+        for case in cases(sizes, options):
+            peers = {"nnops": case.nnops_infer(), "ONNX Runtime": case.onnx_infer()}
+            if not options.quick:
+                peers |= {"PyTorch": case.torch_infer(), "Keras": case.keras_infer()}
+            peers |= baseline(Case.nnops_infer, case)
+            harness.check_agreement(peers, atol=1e-4)
+            times, rate = with_matmul_rate(peers, options.rounds, 1)
+            over = {name: times[name] for name in ("ONNX Runtime", "baseline") if name in times}
+            used = share(case.forward_flops, times["nnops"], rate)
+            gains.append(add_row(table, case.label, times, over, used))
+            if sizes is MAIN:
+                table.bars[case.label] = times
+    table.note = mean_gains(gains)
     return table

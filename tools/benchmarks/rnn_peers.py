@@ -1,14 +1,12 @@
 """One recurrent layer, with the same weights and input, in nnops and in each peer."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from benchmarks import harness
+from benchmarks.harness import Call
 from nnops import backend as K
-
-Call = Callable[[], Any]
 
 # Where each peer's gates lie in cuDNN's order. PyTorch's order is cuDNN's.
 KERAS_GATES = {"lstm": [0, 1, 2, 3], "gru": [1, 0, 2]}
@@ -54,14 +52,14 @@ class Case:
         function = K.function(*self._nnops()[:2])
         return lambda: function(self.x)
 
-    def nnops_train(self, adam: bool) -> Call:
+    def nnops_train(self, adam: bool, engine: str = "exact") -> Call:
         x, y, parameters = self._nnops()
         loss = K.mean(K.square(y))
         if adam:
-            function = K.function(x, loss, K.optimizers.Adam().minimize(loss))
+            function = K.function(x, [loss], K.optimizers.Adam().minimize(loss), engine=engine)
         else:
-            function = K.function(x, [loss, *K.gradients(loss, parameters)])
-        return lambda: function(self.x)
+            function = K.function(x, [loss, *K.gradients(loss, parameters)], engine=engine)
+        return lambda: function(self.x)[0]
 
     def _keras(self) -> Any:
         import keras
@@ -117,7 +115,7 @@ class Case:
         import torch
 
         module, x = self._torch()
-        optimizer = torch.optim.Adam(module.parameters())
+        optimizer = torch.optim.Adam(module.parameters(), fused=True)
 
         def step() -> float:
             optimizer.zero_grad()
@@ -131,7 +129,6 @@ class Case:
 
     def onnx_infer(self) -> Call:
         """ONNX Runtime gets its input time-major, as it prefers, and its output is only viewed."""
-        import onnxruntime
         from onnx import TensorProto, helper, numpy_helper
 
         w, r, *biases = self._stacked(ONNX_GATES[self.mode])
@@ -149,9 +146,5 @@ class Case:
             [numpy_helper.from_array(array[None], name) for name, array in constants.items()],
         )
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = self.threads
-        # Its threads spin during a run as usual, but not on into the next peer's turn.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+        session = harness.onnx_session(model.SerializeToString(), self.threads)
         return lambda: session.run(None, {"X": x})[0][:, 0].swapaxes(0, 1)

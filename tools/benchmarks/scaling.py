@@ -1,15 +1,10 @@
 """Time and peak memory of an LSTM at ten times the length. Memory is read from Linux's /proc."""
 
-import multiprocessing
-import re
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
-import nnops
-from benchmarks import harness
-from benchmarks.harness import Options, Table, factor, ms, take_turns
-from benchmarks.rnn_peers import Call, Case, Size
+from benchmarks import processes
+from benchmarks.harness import Call, Options, Table, factor, ms, take_turns
+from benchmarks.rnn_peers import Case, Size
 
 BATCH, INPUTS, UNITS = 32, 64, 128
 # At 500 steps most arrays reuse freed memory. From 2,500 they take fresh pages at each call.
@@ -17,7 +12,6 @@ SHORT_LENGTHS = 500, 2500
 
 
 def run(options: Options) -> Iterator[Table]:
-    harness.tensorflow(options.threads)
     columns = ["", "steps", "ms", "growth", "MB", "growth"]
     table = Table(f"Ten times the length, LSTM ({BATCH}, time, {INPUTS}, {UNITS})", columns)
     for label, training in [("inference", False), ("forward and backward", True)]:
@@ -33,8 +27,8 @@ def run(options: Options) -> Iterator[Table]:
 def growth(lengths: tuple[int, int], training: bool, options: Options) -> list[str]:
     calls = {str(time): make_call(time, training, options.threads) for time in lengths}
     short, long = take_turns(calls, options.rounds).values()
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-        small, large = fresh.submit(peak_bytes, lengths, training, options.threads).result()
+    with processes.process(options.threads) as ask:
+        small, large = ask(peak_bytes, lengths, training, options.threads)
     return [
         f"{lengths[0]:,} to {lengths[1]:,}",
         *(f"{ms(short)} to {ms(long)}", factor(long / short)),
@@ -49,15 +43,10 @@ def make_call(time: int, training: bool, threads: int) -> Call:
 
 def peak_bytes(lengths: tuple[int, int], training: bool, threads: int) -> list[int]:
     """How far a call at each length raises the peak of this process, which must be new."""
-    nnops.configure(threads=threads)
     warm_up, *calls = [make_call(time, training, threads) for time in (1, *lengths)]
     warm_up()
-    before, rises = status("VmRSS"), []
+    before, rises = processes.memory("VmRSS"), []
     for call in calls:
         call()
-        rises.append(status("VmHWM") - before)
+        rises.append(processes.memory("VmHWM") - before)
     return rises
-
-
-def status(key: str) -> int:
-    return 1024 * int(re.findall(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
