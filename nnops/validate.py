@@ -14,6 +14,7 @@ import numpy as np
 from nnops.errors import ArgumentError
 
 MAX_RANK = 32
+_MAX_SIZE = 2**31 - 1
 
 
 def is_integer(value: object) -> TypeGuard[int]:
@@ -46,6 +47,20 @@ def number(value: Any, what: str, low: float = 0.0, high: float = math.inf) -> f
     return float(value)
 
 
+def below(value: object, what: str, limit: float = math.inf) -> float:
+    """A number of at least 0 that stays short of `limit`, as a decay rate does of 1."""
+    value = value.item() if isinstance(value, np.ndarray) and not value.ndim else value
+    if not isinstance(value, int | float | np.number) or not 0 <= value < limit:
+        raise ArgumentError(f"{what} must be a number from 0 up to {limit}, got {value!r}")
+    return float(value)
+
+
+def dropout_level(value: object) -> float:
+    if not isinstance(value, int | float | np.floating) or not 0 <= value < 1:
+        raise ArgumentError(f"a dropout level is at least 0 and below 1, got {value!r}")
+    return float(value)
+
+
 def flag(value: object, what: str) -> bool:
     if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
         raise ArgumentError(f"{what} must be True or False, got {value!r}")
@@ -74,6 +89,18 @@ def axes(value: object, what: str) -> int | tuple[int, ...]:
     if not listed or not all(map(is_axis, listed)) or len(set(listed)) != len(listed):
         raise ArgumentError(f"{what} must be an axis or a list of distinct axes, got {value!r}")
     return tuple(map(int, listed))
+
+
+def spatial_sizes(value: Any, what: str, low: int = 1) -> int | tuple[int, ...]:
+    """One whole number for all spatial axes, or one for each."""
+    is_listed = isinstance(value, list | tuple)
+    sizes = value if is_listed else [value]
+    if len(sizes) not in (1, 2) or not all(is_integer(n) and low <= n <= _MAX_SIZE for n in sizes):
+        bound = f" of at least {low}" if low >= 0 else ""
+        raise ArgumentError(
+            f"{what} must be an integer{bound}, or one for each spatial axis, got {value!r}"
+        )
+    return tuple(map(int, sizes)) if is_listed else int(value)
 
 
 def entries(

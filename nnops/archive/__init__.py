@@ -8,7 +8,7 @@ from nnops.archive import destination, manifest
 from nnops.archive.reader import Reader, checked_chunks
 from nnops.archive.source import Source
 from nnops.archive.writer import Writer
-from nnops.backend.state import checked_variable
+from nnops.backend.updates import checked_variable
 from nnops.errors import ArchiveError, ArgumentError, DTypeError
 from nnops.files import as_path
 from nnops.graph import Variable

@@ -13,7 +13,7 @@ import numpy as np
 
 from nnops.archive import limits
 from nnops.errors import ArchiveError
-from nnops.graph.spec import MAX_RANK
+from nnops.validate import MAX_RANK
 
 METADATA_KEY = "nnops"
 RESERVED_KEY = "__metadata__"

@@ -19,18 +19,12 @@ from nnops.graph.arguments import capture
 from nnops.graph.compose import cast
 from nnops.graph.spec import as_array
 from nnops.roles import LearningRate, OptimizerState, Role, add_roles
+from nnops.validate import below
 
 __all__ = ["Optimizer", "SGD", "RMSProp", "Adam", "AdamW", "Adagrad", "Adadelta"]
 
 Step = tuple[Tensor, list[Update]]
 Rule = Callable[[Variable, Tensor], Step]
-
-
-def _number(value: Any, name: str, below: float = math.inf) -> float:
-    value = value.item() if isinstance(value, np.ndarray) and not value.ndim else value
-    if not isinstance(value, int | float | np.number) or not 0 <= value < below:
-        raise ArgumentError(f"{name} must be a number from 0 up to {below}, got {value!r}")
-    return float(value)
 
 
 def _state(value: np.ndarray, name: str, role: type[Role] = OptimizerState) -> Variable:
@@ -59,11 +53,11 @@ class Optimizer:
     ) -> None:
         name = type(self).__name__
         if not isinstance(lr, Tensor):
-            lr = _state(as_array(_number(lr, "lr")), f"{name}/lr", LearningRate)
+            lr = _state(as_array(below(lr, "lr")), f"{name}/lr", LearningRate)
         self.lr: Tensor = lr
         self.step = _state(np.zeros((), np.int64), f"{name}/step")
-        self.clipnorm = None if clipnorm is None else _number(clipnorm, "clipnorm")
-        self.clipvalue = None if clipvalue is None else _number(clipvalue, "clipvalue")
+        self.clipnorm = None if clipnorm is None else below(clipnorm, "clipnorm")
+        self.clipvalue = None if clipvalue is None else below(clipvalue, "clipvalue")
         self.slots: dict[Variable, dict[str, Variable]] = {}
         self._norm: Tensor | None = None
 
@@ -165,7 +159,7 @@ class SGD(Optimizer):
         clipvalue: float | None = None,
     ) -> None:
         super().__init__(lr, clipnorm, clipvalue)
-        self.momentum, self.nesterov = _number(momentum, "momentum", 1), bool(nesterov)
+        self.momentum, self.nesterov = below(momentum, "momentum", 1), bool(nesterov)
 
     def _rule(self, lr: Tensor) -> Rule:
         (momentum,) = _scalars(lr, self.momentum)
@@ -192,7 +186,7 @@ class RMSProp(Optimizer):
         clipvalue: float | None = None,
     ) -> None:
         super().__init__(lr, clipnorm, clipvalue)
-        self.rho, self.epsilon = _number(rho, "rho", 1), _number(epsilon, "epsilon")
+        self.rho, self.epsilon = below(rho, "rho", 1), below(epsilon, "epsilon")
 
     def _rule(self, lr: Tensor) -> Rule:
         rho, rest, epsilon = _scalars(lr, self.rho, 1 - self.rho, self.epsilon)
@@ -218,8 +212,8 @@ class Adam(Optimizer):
         clipvalue: float | None = None,
     ) -> None:
         super().__init__(lr, clipnorm, clipvalue)
-        self.beta1, self.beta2 = _number(beta1, "beta1", 1), _number(beta2, "beta2", 1)
-        self.epsilon = _number(epsilon, "epsilon")
+        self.beta1, self.beta2 = below(beta1, "beta1", 1), below(beta2, "beta2", 1)
+        self.epsilon = below(epsilon, "epsilon")
 
     def _rule(self, lr: Tensor) -> Rule:
         betas = (self.beta1, self.beta2)
@@ -251,7 +245,7 @@ class AdamW(Adam):
         clipvalue: float | None = None,
     ) -> None:
         super().__init__(lr, beta1, beta2, epsilon, clipnorm, clipvalue)
-        self.weight_decay = _number(weight_decay, "weight_decay")
+        self.weight_decay = below(weight_decay, "weight_decay")
 
     def _rule(self, lr: Tensor) -> Rule:
         adam, decay = super()._rule(lr), lr * self.weight_decay
@@ -275,8 +269,8 @@ class Adagrad(Optimizer):
         clipvalue: float | None = None,
     ) -> None:
         super().__init__(lr, clipnorm, clipvalue)
-        self.epsilon = _number(epsilon, "epsilon")
-        self.initial_accumulator = _number(initial_accumulator, "initial_accumulator")
+        self.epsilon = below(epsilon, "epsilon")
+        self.initial_accumulator = below(initial_accumulator, "initial_accumulator")
 
     def _rule(self, lr: Tensor) -> Rule:
         (epsilon,) = _scalars(lr, self.epsilon)
@@ -301,7 +295,7 @@ class Adadelta(Optimizer):
         clipvalue: float | None = None,
     ) -> None:
         super().__init__(lr, clipnorm, clipvalue)
-        self.rho, self.epsilon = _number(rho, "rho", 1), _number(epsilon, "epsilon")
+        self.rho, self.epsilon = below(rho, "rho", 1), below(epsilon, "epsilon")
 
     def _rule(self, lr: Tensor) -> Rule:
         rho, rest, epsilon = _scalars(lr, self.rho, 1 - self.rho, self.epsilon)

@@ -16,7 +16,7 @@ from nnops.graph.compose import as_float, promote
 from nnops.graph.mode import context, pin
 from nnops.graph.spec import as_dtype
 from nnops.roles import RandomState
-from nnops.validate import is_integer
+from nnops.validate import dropout_level, is_integer
 
 
 def stream_start(seed: int | None = None) -> np.ndarray:
@@ -48,12 +48,6 @@ def random_normal(
     return _draw("normal", shape, dtype, seed) * std + mean
 
 
-def check_dropout_level(level: float) -> float:
-    if not isinstance(level, int | float | np.floating) or not 0 <= level < 1:
-        raise ArgumentError(f"a dropout level is at least 0 and below 1, got {level!r}")
-    return float(level)
-
-
 def noise_sizes(x: Tensor, noise_shape: Sequence[Any] | None) -> tuple[Any, ...]:
     """The shape of a draw that broadcasts against `x` without growing it."""
     sizes = shapes.shape(x)
@@ -78,7 +72,7 @@ def dropout(
 
     A 1 in `noise_shape` shares the decision along that axis, and `None` keeps the axis's size.
     """
-    x, level = as_float(x), check_dropout_level(level)
+    x, level = as_float(x), dropout_level(level)
     if not level:
         return x
     kept = _draw("uniform", noise_sizes(x, noise_shape), "float32", seed) >= level

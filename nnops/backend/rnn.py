@@ -8,9 +8,9 @@ import numpy as np
 
 from nnops.backend import initializers, rnn_params
 from nnops.backend.elementwise import where
-from nnops.backend.random import check_dropout_level, in_training
 from nnops.backend.random import dropout as drop
-from nnops.backend.rnn_params import check_mode, params_to_cudnn, positive
+from nnops.backend.random import in_training
+from nnops.backend.rnn_params import check_mode, params_to_cudnn
 from nnops.backend.shapes import arange, broadcast_to, concatenate, flatten, reshape, shape
 from nnops.backend.state import variable_scope
 from nnops.errors import ArgumentError, DTypeError, ShapeError
@@ -18,6 +18,7 @@ from nnops.graph import Tensor, apply, as_tensor, constant_value, items
 from nnops.graph.compose import as_float, cast
 from nnops.graph.geometry import GATES
 from nnops.graph.spec import INT64, compatible
+from nnops.validate import dropout_level, positive
 
 
 def cudnn_rnn(
@@ -108,7 +109,7 @@ class StackedRNN:
             weights, flat = self._with_identity_inputs(weights), None
         flat = params_to_cudnn(weights, biases) if flat is None else flat
         whole = self._primitive(self.layers, x, flat, *states, *extra)
-        if not check_dropout_level(dropout) or self.layers == 1:
+        if not dropout_level(dropout) or self.layers == 1:
             return tuple(whole)
 
         # cuDNN's own dropout state cannot be saved, so training goes a layer at a time.

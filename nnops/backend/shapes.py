@@ -10,7 +10,8 @@ from nnops.backend.elementwise import equal, where
 from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph import Tensor, apply, as_tensor
 from nnops.graph.compose import cast, holds_tensor, promote, size, transpose, wrap_negative
-from nnops.graph.spec import INT64, as_axes, as_axis, as_dtype, is_integer
+from nnops.graph.spec import INT64, as_axes, as_axis, as_dtype
+from nnops.validate import is_integer
 
 
 def shape(x: Any) -> tuple[Any, ...]:

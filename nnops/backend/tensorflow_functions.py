@@ -19,8 +19,8 @@ from nnops.backend import losses, random, shapes
 from nnops.backend import reductions as R
 from nnops.backend.losses import compute_weighted_loss
 from nnops.graph import Tensor, as_tensor, compose
-from nnops.graph.spec import is_integer
 from nnops.graph.traversal import map_leaves, tensors_in
+from nnops.validate import is_integer
 
 Row = Callable[..., Any]
 _BY_NONZERO_WEIGHTS = tf.compat.v1.losses.Reduction.SUM_BY_NONZERO_WEIGHTS

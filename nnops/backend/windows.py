@@ -7,26 +7,13 @@ from nnops.backend import shapes
 from nnops.errors import ArgumentError, ShapeError
 from nnops.graph import Tensor, apply, geometry
 from nnops.graph.compose import as_float, promote
-from nnops.validate import is_integer, one_of
+from nnops.validate import one_of, spatial_sizes
 
 Sizes = int | Sequence[int]
 
 CONV_PADS = ("valid", "same", "causal")
 POOL_PADS = ("valid", "same")
 POOL_MODES = ("max", "avg")
-_MAX_SIZE = 2**31 - 1
-
-
-def checked_sizes(value: Any, what: str, low: int = 1) -> int | tuple[int, ...]:
-    """One whole number for all spatial axes, or one for each."""
-    is_listed = isinstance(value, list | tuple)
-    sizes = value if is_listed else [value]
-    if len(sizes) not in (1, 2) or not all(is_integer(n) and low <= n <= _MAX_SIZE for n in sizes):
-        bound = f" of at least {low}" if low >= 0 else ""
-        raise ArgumentError(
-            f"{what} must be an integer{bound}, or one for each spatial axis, got {value!r}"
-        )
-    return tuple(map(int, sizes)) if is_listed else int(value)
 
 
 def spatial_rank(x: Tensor) -> int:
@@ -39,7 +26,7 @@ def spatial_rank(x: Tensor) -> int:
 
 
 def per_axis(value: Sizes, x: Tensor, what: str, low: int = 1) -> tuple[int, ...]:
-    sizes, rank = checked_sizes(value, what, low), spatial_rank(x)
+    sizes, rank = spatial_sizes(value, what, low), spatial_rank(x)
     if isinstance(sizes, int):
         return (sizes,) * rank
     if len(sizes) != rank:

@@ -14,13 +14,14 @@ import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-from nnops.archive.source import FOLDER_FILE, as_path
+from nnops.archive.source import FOLDER_FILE
 from nnops.cli import terminal
 from nnops.cli.arrays import ArrayFile
 from nnops.cli.batches import Cut, arranged, find_cut
 from nnops.cli.loading import load_op, silenced
 from nnops.cli.outputs import Sink
 from nnops.errors import ArgumentError, ShapeError
+from nnops.files import as_path
 from nnops.graph import Spec
 from nnops.graph.traversal import leaves, tensors_in
 from nnops.module import first_input

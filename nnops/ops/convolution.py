@@ -6,7 +6,7 @@ import numpy as np
 
 from nnops import backend as K
 from nnops import validate
-from nnops.backend.windows import CONV_PADS, Sizes, checked_sizes, per_axis
+from nnops.backend.windows import CONV_PADS, Sizes, per_axis
 from nnops.errors import ArgumentError
 from nnops.graph import Tensor, geometry
 from nnops.module import (
@@ -44,9 +44,9 @@ class _Convolution(NNOps):
         super().__init__(name)
         regularize(self, W=W_regularizer, b=b_regularizer, activity=activity_regularizer)
         self.num_filters = validate.positive(num_filters, "num_filters")
-        self.filter_size = checked_sizes(filter_size, "filter_size")
-        self.strides = checked_sizes(strides, "strides")
-        self.dilation = checked_sizes(dilation, "dilation")
+        self.filter_size = validate.spatial_sizes(filter_size, "filter_size")
+        self.strides = validate.spatial_sizes(strides, "strides")
+        self.dilation = validate.spatial_sizes(dilation, "dilation")
         self.pad = validate.one_of(pad, CONV_PADS, "pad")
         self.W_init = check_init(W_init, "W_init")
         self.b_init = check_init(b_init, "b_init", optional=True)
@@ -124,11 +124,10 @@ class TransposeConv(_Convolution):
         windows = (filter_size, strides, pad, dilation)
         super().__init__(num_filters, *windows, activation, W_init, b_init, name)
         regularize(self, W=W_regularizer, b=b_regularizer, activity=activity_regularizer)
-        self.output_padding = (
-            None if output_padding is None else checked_sizes(output_padding, "output_padding", 0)
-        )
-        extras, steps = np.ravel(self.output_padding or 0), np.ravel(self.strides)
-        if (extras >= steps).any():
+        self.output_padding = output_padding
+        if output_padding is not None:
+            self.output_padding = validate.spatial_sizes(output_padding, "output_padding", 0)
+        if (np.ravel(self.output_padding or 0) >= np.ravel(self.strides)).any():
             raise ArgumentError(f"output_padding {output_padding} must be below strides {strides}")
 
     def _initialize(self) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from nnops import backend as K
 from nnops import validate
-from nnops.backend.random import check_dropout_level, noise_sizes
+from nnops.backend.random import noise_sizes
 from nnops.graph import Tensor
 from nnops.graph.compose import as_float
 from nnops.module import NNOps, built_in
@@ -43,7 +43,7 @@ class Dropout(_Random):
         name: str | None = None,
     ) -> None:
         super().__init__(name)
-        self.level = check_dropout_level(level)
+        self.level = validate.dropout_level(level)
         self._configure(noise_shape, seed)
 
     def _apply(self, X: Tensor) -> Tensor:

@@ -5,7 +5,6 @@ from typing import Any
 from nnops import backend as K
 from nnops import validate
 from nnops.backend import rnn_params
-from nnops.backend.random import check_dropout_level
 from nnops.backend.rnn import StackedRNN
 from nnops.errors import ArgumentError
 from nnops.graph import Spec, Tensor, Variable, apply
@@ -84,7 +83,7 @@ class CudnnRNN(NNOps):
         self.go_backwards = validate.flag(go_backwards, "go_backwards")
         self.time_major = validate.flag(time_major, "time_major")
         self.stateful = validate.flag(stateful, "stateful")
-        self.dropout = check_dropout_level(dropout)
+        self.dropout = validate.dropout_level(dropout)
         if self.num_layers > _MAX_LAYERS:
             raise ArgumentError(f"num_layers must be at most {_MAX_LAYERS}, got {num_layers}")
         if c0_init is not None and self.rnn_mode != "lstm":

@@ -1,13 +1,13 @@
 """Ops that shrink or stretch the spatial axes of sequences and images."""
 
 from nnops import backend as K
-from nnops import validate
 from nnops.backend import windows
-from nnops.backend.windows import Sizes, checked_sizes, per_axis
+from nnops.backend.windows import Sizes, per_axis
 from nnops.errors import UnsupportedError
 from nnops.graph import Tensor, geometry
 from nnops.graph.compose import as_float
 from nnops.module import NNOps, built_in, first_input, place
+from nnops.validate import one_of, spatial_sizes
 
 _MOST_CROPPED = -(2**31) + 1
 
@@ -28,10 +28,10 @@ class Pool(NNOps):
         name: str | None = None,
     ) -> None:
         super().__init__(name)
-        self.pool_size = checked_sizes(pool_size, "pool_size")
-        self.strides = None if strides is None else checked_sizes(strides, "strides")
-        self.pad = validate.one_of(pad, windows.POOL_PADS, "pad")
-        self.mode = validate.one_of(mode, windows.POOL_MODES, "mode")
+        self.pool_size = spatial_sizes(pool_size, "pool_size")
+        self.strides = None if strides is None else spatial_sizes(strides, "strides")
+        self.pad = one_of(pad, windows.POOL_PADS, "pad")
+        self.mode = one_of(mode, windows.POOL_MODES, "mode")
 
     def _apply(self, X: Tensor) -> Tensor:
         return K.pool(X, self.pool_size, self.strides, self.pad, self.mode)
@@ -63,9 +63,9 @@ class Upsample(NNOps):
         name: str | None = None,
     ) -> None:
         super().__init__(name)
-        self.size = checked_sizes(size, "size")
-        self.mode = validate.one_of(mode, ("nearest", "linear"), "mode")
-        self.output_padding = checked_sizes(output_padding, "output_padding", _MOST_CROPPED)
+        self.size = spatial_sizes(size, "size")
+        self.mode = one_of(mode, ("nearest", "linear"), "mode")
+        self.output_padding = spatial_sizes(output_padding, "output_padding", _MOST_CROPPED)
 
     def _apply(self, X: Tensor) -> Tensor:
         stretch = K.repeat if self.mode == "nearest" else _interpolate
