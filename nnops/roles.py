@@ -5,31 +5,6 @@ from typing import Any
 
 from nnops.errors import DTypeError
 
-__all__ = [
-    "Role",
-    "Parameter",
-    "Weight",
-    "ConvKernel",
-    "EmbeddingWeight",
-    "Bias",
-    "InitialState",
-    "NormScale",
-    "NormShift",
-    "BatchNormScale",
-    "BatchNormShift",
-    "State",
-    "BatchNormStatistic",
-    "BatchNormMean",
-    "BatchNormVariance",
-    "CarriedState",
-    "RandomState",
-    "OptimizerState",
-    "LearningRate",
-    "add_roles",
-    "get_roles",
-    "has_roles",
-]
-
 
 class Role:
     """The root of the hierarchy. Subclass any role to make your own."""
@@ -109,9 +84,14 @@ class LearningRate(OptimizerState):
 
 Roles = type[Role] | Iterable[type[Role]]
 
+# Every role above is public, and files store it by name.
 BUILT_IN: dict[str, type[Role]] = {
-    name: role for name, role in list(globals().items()) if name in __all__ and name[0].isupper()
+    name: role
+    for name, role in list(globals().items())
+    if isinstance(role, type) and issubclass(role, Role)
 }
+
+__all__ = [*BUILT_IN, "add_roles", "get_roles", "has_roles"]
 
 
 class StandIn:

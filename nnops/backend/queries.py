@@ -9,6 +9,17 @@ from nnops.graph import Shape, Tensor, Variable, is_placeholder, topological_ord
 from nnops.graph.traversal import tensors_in
 from nnops.roles import Parameter, has_roles
 
+__all__ = [
+    "ComputationGraph",
+    "is_tensor",
+    "is_variable",
+    "is_trainable_variable",
+    "is_placeholder",
+    "is_operation",
+    "get_shape",
+    "ndim",
+]
+
 
 def is_tensor(x: Any) -> bool:
     """Whether `x` is a symbolic tensor of any kind."""

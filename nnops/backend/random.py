@@ -18,6 +18,8 @@ from nnops.graph.spec import as_dtype
 from nnops.roles import RandomState
 from nnops.validate import dropout_level, is_integer
 
+__all__ = ["in_training", "with_updates", "random_uniform", "random_normal", "dropout"]
+
 
 def stream_start(seed: int | None = None) -> np.ndarray:
     """A stream's first value, `[seed, 0]`."""

@@ -20,6 +20,27 @@ from nnops.graph import Tensor, apply, as_tensor
 from nnops.graph.compose import as_float, cast, matmul, promote, size
 from nnops.graph.spec import BOOL, INT64, as_axes, as_axis, compatible
 
+__all__ = [
+    "softmax",
+    "log_softmax",
+    "sum",
+    "prod",
+    "mean",
+    "var",
+    "std",
+    "max",
+    "min",
+    "any",
+    "all",
+    "argmax",
+    "argmin",
+    "cumsum",
+    "logsumexp",
+    "norm",
+    "l2_normalize",
+    "dot",
+]
+
 Axis = int | Sequence[int] | None
 
 

@@ -20,6 +20,8 @@ from nnops.graph.geometry import GATES
 from nnops.graph.spec import INT64, compatible
 from nnops.validate import dropout_level, positive
 
+__all__ = ["cudnn_rnn", "reverse_sequence"]
+
 
 def cudnn_rnn(
     X: Any,

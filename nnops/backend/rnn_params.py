@@ -23,6 +23,14 @@ from nnops.graph.spec import floatx
 from nnops.roles import Bias, Weight
 from nnops.validate import one_of, positive
 
+__all__ = [
+    "init_rnn",
+    "params_to_cudnn",
+    "cudnn_to_params",
+    "sort_cudnn_params",
+    "cudnn_params_size",
+]
+
 _NAME = re.compile(r"(?:^|/)layer(\d+)_(fw|bw)_(b?)([WR])_([a-z])$")
 
 

@@ -13,6 +13,35 @@ from nnops.graph.compose import cast, holds_tensor, promote, size, transpose, wr
 from nnops.graph.spec import INT64, as_axes, as_axis, as_dtype
 from nnops.validate import is_integer
 
+__all__ = [
+    "shape",
+    "reshape",
+    "flatten",
+    "broadcast_to",
+    "expand_dims",
+    "squeeze",
+    "swapaxes",
+    "moveaxis",
+    "flip",
+    "concatenate",
+    "stack",
+    "unstack",
+    "split",
+    "tile",
+    "repeat",
+    "pad",
+    "take",
+    "take_along_axis",
+    "one_hot",
+    "arange",
+    "eye",
+    "full",
+    "zeros",
+    "ones",
+    "zeros_like",
+    "ones_like",
+]
+
 
 def shape(x: Any) -> tuple[Any, ...]:
     """The size of each axis: an `int` where it is known, else a scalar tensor."""

@@ -24,6 +24,18 @@ from nnops.graph.spec import as_array, as_dtype, as_shape
 from nnops.graph.variable import alive_variables
 from nnops.roles import Roles, add_roles
 
+__all__ = [
+    "variable",
+    "placeholder",
+    "constant",
+    "variable_scope",
+    "get_value",
+    "set_value",
+    "initialize_all_variables",
+    "get_all_variables",
+    "as_tf_variable",
+]
+
 _scope: ContextVar[str] = ContextVar("scope", default="")
 
 

@@ -9,6 +9,8 @@ from nnops.graph import Tensor, apply, geometry
 from nnops.graph.compose import as_float, promote
 from nnops.validate import one_of, spatial_sizes
 
+__all__ = ["conv", "conv_transpose", "pool"]
+
 Sizes = int | Sequence[int]
 
 CONV_PADS = ("valid", "same", "causal")

@@ -14,7 +14,7 @@ from nnops import files, validate
 from nnops.errors import ArgumentError, IncompatibleWeightsError, import_optional
 from nnops.interop.keras import rnn_writer
 from nnops.interop.keras.rnn_writer import WeightList
-from nnops.interop.onnx.export import export_onnx
+from nnops.interop.onnx.export.model import export_onnx
 from nnops.interop.rnn import RNNStack, cntk, torch
 from nnops.interop.rnn.native import rnns_in
 from nnops.interop.rnn.selection import can_join, joined

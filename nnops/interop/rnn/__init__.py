@@ -3,17 +3,8 @@
 A reader's `find` lists a `Candidate` for each RNN in a source, and its `encode` is the way back.
 """
 
+# ruff: noqa: F401
+
 from nnops.interop.rnn.hints import HintError, Hints
 from nnops.interop.rnn.layouts import layout
 from nnops.interop.rnn.stack import Candidate, Cell, RNNStack, refuse, refuse_extra
-
-__all__ = [
-    "Candidate",
-    "Cell",
-    "HintError",
-    "Hints",
-    "RNNStack",
-    "layout",
-    "refuse",
-    "refuse_extra",
-]
