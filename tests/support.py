@@ -1,7 +1,9 @@
 """Helpers that several test modules share."""
 
+import ctypes.util
 import functools
 import os
+import platform
 import subprocess
 import sys
 import textwrap
@@ -38,6 +40,16 @@ def assert_same_bits(a, b):
     a, b = np.asarray(a), np.asarray(b)
     assert (a.dtype, a.shape) == (b.dtype, b.shape)
     assert a.tobytes() == b.tobytes(), f"{np.sum(a != b)} of {a.size} elements differ"
+
+
+def flush_denormals():
+    """Put this thread's floating-point unit in the mode that some libraries leave it in."""
+    libm, environment = ctypes.CDLL(ctypes.util.find_library("m")), (ctypes.c_uint32 * 8)()
+    word, bits = (7, 0x8040) if platform.machine() == "x86_64" else (0, 1 << 24)
+    libm.fegetenv(environment)
+    environment[word] |= bits
+    libm.fesetenv(environment)
+    assert np.float32(1e-30) * np.float32(1e-10) == 0
 
 
 def script_arguments(path):

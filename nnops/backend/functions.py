@@ -3,7 +3,6 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -99,14 +98,15 @@ class Function:
     def _compile(self) -> _Compiled:
         current = settings.current()
         key = (self._mode(), self._engine or current.engine, current.device, current.tf32)
-        if key not in self._compiled:
-            with _compiling:
-                if key not in self._compiled:
-                    program = self._program_to_run()
-                    name, executable = engines.compile_program(program, *key[1:3])
-                    self._compiled[key] = _Compiled(name, executable, bool(program.updates))
-                    self._needs_review = True
-        return self._compiled[key]
+        if compiled := self._compiled.get(key):
+            return compiled
+        with _compiling:
+            if key not in self._compiled:
+                program = self._program_to_run()
+                name, executable = engines.compile_program(program, *key[1:3])
+                self._compiled[key] = _Compiled(name, executable, bool(program.updates))
+                self._needs_review = True
+            return self._compiled[key]
 
     @property
     def engine(self) -> str:
@@ -139,11 +139,21 @@ class Function:
 
     def __call__(self, /, *values: Any, **named: Any) -> Any:
         """Run one step. Inputs are given in order, or by their placeholders' names."""
-        arrays = self._arrays(values, named)
-        compiled = self._compile()
+        results = self._run(self._arrays(values, named))
+        if isinstance(self._structure, Tensor):
+            return results[0]
+        remaining = iter(results)
+        return map_tensors(lambda _: next(remaining), self._structure)
+
+    def _run(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
+        """The outputs, in a flat list, for arrays that fit the inputs."""
+        _, executable, assigns = self._compile()
         try:
-            with assigning if compiled.assigns else nullcontext():
-                results = compiled.executable(arrays)
+            if assigns:
+                with assigning:
+                    results = executable(arrays)
+            else:
+                results = executable(arrays)
         except Exception as error:
             fed = dict(zip(self.inputs, arrays, strict=True))
             explain(error, self._live_nodes(), fed, self._mode())
@@ -151,10 +161,7 @@ class Function:
         if self._needs_review:
             self._needs_review = False
             misuse.review(self.inputs, self.outputs, self.updates, self._mode(), arrays)
-        if isinstance(self._structure, Tensor):
-            return results[0]
-        remaining = iter(results)
-        return map_tensors(lambda _: next(remaining), self._structure)
+        return results
 
 
 def function(

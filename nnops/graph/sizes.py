@@ -8,7 +8,7 @@ even if its symbols cancel, so that users and files see `None` wherever they alw
 
 import itertools
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping
 from typing import Any
 
 Monomial = tuple["Symbol", ...]
@@ -159,6 +159,23 @@ def broadcast(a: Dim, b: Dim) -> Dim:
 def derive(operation: str, *operands: Dim) -> Size:
     key = operation, *map(_key, operands)
     return Size({(_derived.setdefault(key, Symbol(operation, operands)),): 1})
+
+
+def symbols_in_order(sizes: Iterable[Dim], skipped: Container[Any] = ()) -> list[Symbol]:
+    """The symbols that `sizes` are computed from, each after its operands."""
+    found: dict[Symbol, None] = {}
+    pending = list(sizes)
+    while pending:
+        for monomial in _terms(pending.pop()):
+            for symbol in monomial:
+                if symbol not in found and symbol not in skipped:
+                    found[symbol] = None
+                    pending += symbol.operands
+    return sorted(found, key=lambda symbol: symbol.serial)
+
+
+def roots(sizes: Iterable[Dim]) -> list[Symbol]:
+    return [symbol for symbol in symbols_in_order(sizes) if not symbol.operation]
 
 
 def _terms(size: Dim) -> Mapping[Monomial, int]:

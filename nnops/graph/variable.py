@@ -4,7 +4,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import numpy as np
 
@@ -29,7 +29,7 @@ Loader = Callable[[], np.ndarray]
 
 _alive: "weakref.WeakValueDictionary[int, Variable]" = weakref.WeakValueDictionary()
 next_serial = itertools.count().__next__  # orders things by when they were made
-_lock = threading.RLock()
+lock = threading.RLock()
 
 
 def _frozen(array: np.ndarray) -> np.ndarray:
@@ -47,6 +47,10 @@ class Variable(Tensor):
     An engine that keeps its own copy calls `storage` once, `refresh` before each step and
     `changed_in` after a step that assigned to it.
     """
+
+    changes: ClassVar[int] = (
+        0  # counts assignments to any variable, so that no change is cheap to see
+    )
 
     __slots__ = (
         "_current",
@@ -69,7 +73,7 @@ class Variable(Tensor):
         self._storages: dict[Hashable, Storage] = {}
         self._current: tuple[Storage, ...] = ()  # the storages that hold the latest value
         self._lent: Storage | None = None
-        with _lock:
+        with lock:
             _alive[self.serial] = self
 
     @property
@@ -81,12 +85,16 @@ class Variable(Tensor):
     def is_loaded(self) -> bool:
         return self._loader is None
 
+    @property
+    def is_lent(self) -> bool:
+        return self._lent is not None
+
     def read(self) -> np.ndarray:
         """The value, read-only. It is the same array object until the value changes."""
         host = self._host
         if host is not None and self._lent is None:
             return host
-        with _lock:
+        with lock:
             if self._loader is not None:
                 self._host, self._loader = _frozen(self._loader()), None
             if self._host is None:
@@ -106,15 +114,16 @@ class Variable(Tensor):
 
     def write(self, array: np.ndarray) -> None:
         """Keep `array`, which must fit and which nothing else may write to, as the value."""
-        with _lock:
+        with lock:
             self._host, self._loader, self._current = _frozen(array), None, ()
+            Variable.changes += 1
             if self._lent is not None:
                 self._lent.write(self._host)
                 self._current = (self._lent,)
 
     def storage(self, key: Hashable, create: Callable[[np.ndarray], AnyStorage]) -> AnyStorage:
         """The engine's copy filed under `key`, made from the value at first use."""
-        with _lock:
+        with lock:
             if key not in self._storages:
                 self._storages[key] = create(self.read())
                 self._current += (self._storages[key],)
@@ -124,7 +133,7 @@ class Variable(Tensor):
         """Bring `storage` up to date."""
         if storage in self._current and (self._lent is None or self._lent is storage):
             return
-        with _lock:
+        with lock:
             value = self.read()
             if storage not in self._current:
                 storage.write(value)
@@ -132,16 +141,18 @@ class Variable(Tensor):
 
     def changed_in(self, storage: Storage) -> None:
         """Record that `storage` alone now holds the latest value."""
-        with _lock:
+        with lock:
             self._current, self._host = (storage,), None
+            Variable.changes += 1
             if self._lent is not None and self._lent is not storage:
                 self.write(storage.read())
 
     def lend(self, storage: Storage) -> None:
         """Let outside code assign to `storage` unannounced. Every later read looks there."""
-        with _lock:
+        with lock:
             self.refresh(storage)
             self._lent = storage
+            Variable.changes += 1
 
     def __repr__(self) -> str:
         return f"<variable {self.name!r} {tuple(self.shape)} {self.dtype}>"
@@ -153,5 +164,5 @@ class Variable(Tensor):
 
 def alive_variables() -> list[Variable]:
     """Every variable that has not been freed, oldest first."""
-    with _lock:
+    with lock:
         return list(_alive.values())

@@ -1,5 +1,5 @@
-# Every array is C-contiguous float32 (lengths: int32), and results are written into the given ones.
-from collections.abc import Callable
+# Every array is C-contiguous float32 (lengths: int64), and results are written into the given ones.
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from numpy import ndarray
@@ -10,41 +10,36 @@ _Weights = tuple[ndarray, ...]  # W, R, bW, bR
 # mode, direction, x, lengths, h0, y, record
 _Layer = tuple[str, int, ndarray, ndarray | None, ndarray, ndarray, ndarray | None]
 
+# The number that the C code gives each name.
+INSTRUCTIONS: dict[str, int]
+OPERATIONS: dict[str, int]
+REDUCTIONS: dict[str, int]
+TYPES: dict[str, int]
+MODES: dict[str, int]
+
+class Plan:
+    def __init__(
+        self,
+        code: bytes,
+        registers: bytes,
+        ranks: bytes,
+        results: bytes,
+        buffers: int,
+        dtypes: tuple[object, ...],
+        callbacks: tuple[Callable[..., object], ...],
+        constants: object,
+        /,
+    ) -> None: ...
+    def run(
+        self, inputs: list[ndarray], held: Sequence[object], threads: int, /
+    ) -> list[ndarray]: ...
+
 def select_isa(cap: str, /) -> bool: ...
 def isa() -> str: ...
-def enter_float_mode(flush_denormals: bool, /) -> int: ...
-def restore_float_mode(mode: int, /) -> None: ...
 def address(buffer: ndarray, /) -> int: ...
 def call_until(
     flag: bytearray, function: Callable[..., _Result], arguments: tuple[object, ...], /
 ) -> _Result: ...
-def canonicalize(x: ndarray, threads: int, /) -> None: ...
-def map(name: str, x: ndarray, y: ndarray, threads: int, /) -> None: ...
-def power(x: ndarray, exponent: ndarray, y: ndarray, threads: int, /) -> None: ...
-def sum(x: ndarray, y: ndarray, cumulative: bool, threads: int, /) -> None: ...
-def softmax(x: ndarray, y: ndarray, logarithm: bool, threads: int, /) -> None: ...
-def pack(matrices: ndarray, transposed: bool, packed: ndarray, threads: int, /) -> None: ...
-def matmul(
-    a: ndarray, packed: ndarray, c: ndarray, bias: ndarray | None, relu: bool, threads: int, /
-) -> None: ...
-def conv(
-    image: ndarray,
-    packed: ndarray,
-    features: ndarray,
-    y: _Axis,
-    x: _Axis,
-    bias: ndarray | None,
-    relu: bool,
-    pooling: tuple[int, int, _Axis, _Axis, bool] | None,
-    threads: int,
-    /,
-) -> None: ...
-def conv_transpose(
-    features: ndarray, packed: ndarray, image: ndarray, y: _Axis, x: _Axis, threads: int, /
-) -> None: ...
-def pool(
-    image: ndarray, features: ndarray, y: _Axis, x: _Axis, average: bool, threads: int, /
-) -> None: ...
 def max_pool_gradient(
     image: ndarray, peaks: ndarray, dy: ndarray, dx: ndarray, y: _Axis, x: _Axis, threads: int, /
 ) -> None: ...

@@ -131,4 +131,4 @@ def _checked_lengths(lengths: np.ndarray | None, batch: int, time: int) -> np.nd
     if lengths is None:
         return None
     check_lengths(lengths, batch, time)
-    return lengths.astype(np.int32)
+    return lengths.astype(np.int64)

@@ -32,22 +32,24 @@ def instruction_set() -> str:
     return native.isa()
 
 
-class ieee_mode:
-    """Within the block this thread keeps denormals and rounds to nearest, so NumPy does too."""
-
-    def __enter__(self) -> None:
-        self._before = native.enter_float_mode(False)
-
-    def __exit__(self, *error: object) -> None:
-        native.restore_float_mode(self._before)
-
-
 def threads() -> int:
     return settings.current().threads
 
 
 def panels(columns: int) -> int:
     return -(-columns // PANEL)
+
+
+def padded(columns: int) -> int:
+    return panels(columns) * PANEL
+
+
+def aligned_copy(x: np.ndarray) -> np.ndarray:
+    """A writable copy that starts on a cache line."""
+    memory = np.empty(x.nbytes + 64, np.uint8)
+    copy = np.ndarray(x.shape, x.dtype, memory, -native.address(memory) % 64)
+    copy[...] = x
+    return copy
 
 
 def dense(x: np.ndarray) -> np.ndarray:

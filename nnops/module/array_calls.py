@@ -1,7 +1,7 @@
 """Calling an op on data: on NumPy arrays, compiling once, or on TensorFlow's tensors."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,6 +75,15 @@ def _converted(value: Any, dtype: np.dtype | None) -> Any:
 
 def dispatch(op: Op, args: Sequence[Any], kwargs: dict[str, Any], training: bool | None) -> Any:
     """Tensors give tensors, arrays give arrays, and TensorFlow's tensors give TensorFlow's."""
+    record, form = op._record, None
+    if not kwargs and len(args) == 1 and type(x := args[0]) is np.ndarray:
+        # One frame of a stream takes less time than reading a call's arguments does.
+        form = x.shape, x.dtype, training
+        for compiled in record.compiled:
+            if compiled.latest_form == form and compiled.is_current(record):
+                if not calling.inside_op():
+                    return compiled.run(op, [[x], kwargs], [x], training)
+                break
     arguments = normalised(op, args, kwargs)
     if tensors_in(arguments) or calling.inside_op():
         args, kwargs = map_leaves(lambda x: as_tensor(x) if _is_data(x) else x, arguments)
@@ -85,16 +94,10 @@ def dispatch(op: Op, args: Sequence[Any], kwargs: dict[str, Any], training: bool
     if any(map(_is_tensorflow, data)):
         from nnops.engines.tensorflow import call_program
 
-        results = iter(call_program(compiled.function.program(), data))
-    else:
-        try:
-            results = iter(compiled.function(*data))
-        except ShapeError as error:
-            with calling.trial():  # With every size known, the op itself can say what is wrong.
-                _compile(op, on_placeholders(arguments), training)
-            error.blame(place(op))
-            raise
-    return map_tensors(lambda _: next(results), compiled.outputs)
+        return compiled.arranged(call_program(compiled.function.program(), data))
+    if form and data[0] is args[0] and compiled.function.training == training:
+        compiled.latest_form = form
+    return compiled.run(op, arguments, data, training)
 
 
 @dataclass(eq=False)
@@ -104,9 +107,28 @@ class _Compiled:
     outputs: Any
     below: list[Record]
     revision: int
+    latest_form: Hashable = None  # of a call with one array that needed no conversion
 
     def is_current(self, record: Record) -> bool:
-        return self.revision == record.revision + sum(r.revision for r in self.below)
+        revision = record.revision
+        for below in self.below:
+            revision += below.revision
+        return revision == self.revision
+
+    def run(self, op: Op, arguments: Arguments, data: list[Any], training: bool | None) -> Any:
+        try:
+            return self.arranged(self.function._run(data))
+        except ShapeError as error:
+            with calling.trial():  # With every size known, the op itself can say what is wrong.
+                _compile(op, on_placeholders(arguments), training)
+            error.blame(place(op))
+            raise
+
+    def arranged(self, results: list[Any]) -> Any:
+        if isinstance(self.outputs, Tensor):
+            return results[0]
+        remaining = iter(results)
+        return map_tensors(lambda _: next(remaining), self.outputs)
 
     def covers(self, specs: list[Spec], training: bool | None) -> bool:
         if self.function.training not in (training, K.is_training()):

@@ -7,13 +7,13 @@ import math
 import numpy as np
 
 from nnops import backend as K
-from nnops import kernels
 from nnops.graph import apply, geometry, items
 
 SPECIAL = np.array(
     [0, 1e-45, 1e-39, 1e-20, 0.5, 1, 2.5, 88.5, 100, 3e9, 3e38, np.inf, np.nan], "f4"
 )
 SPECIAL = np.concatenate([SPECIAL, -SPECIAL])
+FUNCTIONS = ("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "sin", "cos", "relu")
 DENORMAL = np.float32(1e-39)
 BINARY = (
     "add",
@@ -41,7 +41,7 @@ def noise(*shape, scale=1.0):
 def elementwise():
     anything = K.variable(np.concatenate([SPECIAL, words(20_000, "bits").view("<f4")]))
     x = K.concatenate([anything, noise(20_000, scale=4), noise(9_999, scale=110)])
-    for name in (*kernels.FUNCTIONS, "sqrt", "floor", "round", "sign", "abs", "negative"):
+    for name in (*FUNCTIONS, "sqrt", "floor", "round", "sign", "abs", "negative"):
         yield name, [apply(name, x)]
     special = K.variable(SPECIAL)
     for name in BINARY:

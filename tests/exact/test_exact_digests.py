@@ -10,11 +10,13 @@ HERE = Path(__file__).parent
 PINNED = json.loads((HERE / "digests_v1.json").read_text())
 SCRIPT = """
     import json, sys
-    sys.path.insert(0, sys.argv[1])
+    sys.path[:0] = [sys.argv[1], sys.argv[1] + "/.."]
     import digest_cases
     from nnops import kernels
 
-    kernels.runtime.native.enter_float_mode(sys.argv[2] == "flush")
+    if sys.argv[2] == "flush":
+        import support
+        support.flush_denormals()
     print(json.dumps([kernels.instruction_set(), digest_cases.digests(), sorted(sys.modules)]))
 """
 

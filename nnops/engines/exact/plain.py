@@ -1,18 +1,52 @@
-"""The kernel's primitives in plain NumPy, for every dtype but float32. No bits are promised."""
+"""The primitives in NumPy, for float64 and float16, whose bits are not promised.
 
-import functools
+A row takes the inputs' values, then the attributes.
+"""
+
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from nnops.engines.exact.table import Row, either_way, transposed_sizes
-from nnops.graph import fill_shape
-from nnops.graph.primitives.indexing import as_index, check_indices
-from nnops.graph.primitives.loops import split_inputs, step_count
-from nnops.graph.primitives.recurrent import check_lengths
+from nnops.graph import fill_shape, geometry
+from nnops.graph.primitives.indexing import check_indices
 from nnops.kernels.images import windows
+
+Row = Callable[..., Any]
+
+
+def _with_plus_zero(function: Row) -> Row:
+    """Which of -0 and +0 is larger depends on the CPU, so a zero result is always +0."""
+    return lambda *operands, **attrs: function(*operands, **attrs) + 0
+
+
+def _cast(x: np.ndarray, *, dtype: str) -> np.ndarray:
+    if x.dtype.kind != "f" or np.dtype(dtype).kind not in "iu":
+        return x.astype(dtype)
+    # CPUs differ on floats that do not fit, so these saturate and NaN gives 0.
+    limits, wide = np.iinfo(dtype), x.astype(np.float64)
+    above = wide >= float(limits.max)
+    fitting = np.where(above | np.isnan(wide), 0, np.maximum(wide, limits.min)).astype(dtype)
+    return np.where(above, limits.max, fitting)
+
+
+def _random(
+    key: np.ndarray, *dims: np.ndarray, shape: Any, distribution: str, dtype: str
+) -> np.ndarray:
+    # NumPy keeps the raw stream of a generator stable between versions, but not its distributions.
+    sizes = [int(size) for size in fill_shape(shape, dims)]
+    draws = 1 if distribution == "uniform" else 2
+    words = np.random.Philox(key=key.astype(np.uint64)).random_raw(draws * math.prod(sizes))
+    precision = np.finfo(dtype).nmant + 1
+    drawn = (words >> (64 - precision)) * 2.0**-precision
+    if distribution == "normal":
+        drawn = np.sqrt(-2 * np.log(1 - drawn[::2])) * np.cos(2 * math.pi * drawn[1::2])
+    return drawn.reshape(sizes)
+
+
+def _cumsum(x: np.ndarray, *, axis: int, reverse: bool) -> np.ndarray:
+    return np.flip(np.flip(x, axis).cumsum(axis), axis) if reverse else x.cumsum(axis)
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:
@@ -49,7 +83,13 @@ def _conv(x: np.ndarray, kernel: np.ndarray, **attrs: Any) -> np.ndarray:
 
 
 def _conv_transpose(x: np.ndarray, kernel: np.ndarray, *, size: Any, **attrs: Any) -> np.ndarray:
-    sizes = transposed_sizes(x, kernel, size=size, **attrs)
+    sizes = geometry.transposed_sizes(
+        x.shape[1:3],
+        geometry.spans(kernel.shape, attrs["dilation"]),
+        size=size,
+        strides=attrs["strides"],
+        padding=attrs["padding"],
+    )
     return _conv_input_gradient(x, kernel, shape=(len(x), *sizes, kernel.shape[2]), **attrs)
 
 
@@ -82,12 +122,6 @@ def _conv_kernel_gradient(
     return dkernel
 
 
-def _index_gradient(dy: np.ndarray, *dims: np.ndarray, shape: Any, entries: Any) -> np.ndarray:
-    dx = np.zeros(fill_shape(shape, dims), dy.dtype)
-    dx[as_index(entries)] = dy
-    return dx
-
-
 def _scatter_add(x: np.ndarray, indices: np.ndarray, updates: np.ndarray, *, axis: int) -> Any:
     check_indices([int(indices.min()), int(indices.max())] if indices.size else [], x.shape[axis])
     total = x.copy()
@@ -95,51 +129,31 @@ def _scatter_add(x: np.ndarray, indices: np.ndarray, updates: np.ndarray, *, axi
     return total
 
 
-def _checked_lengths(lengths: np.ndarray, x: np.ndarray) -> np.ndarray:
-    check_lengths(lengths, *x.shape[:2])
-    return lengths.astype(np.int64)
-
-
-def scan(
-    *inputs: np.ndarray, body: Row, carries: int, sequences: int, reverse: bool
-) -> list[np.ndarray]:
-    """`body` is a function from a list of arrays to another."""
-    state, stepped, captures = split_inputs(inputs, carries, sequences)
-    steps = step_count([x.shape[0] for x in stepped])
-    if not steps:  # A step on zeros shows the results' shapes.
-        found = body([*state, *(np.zeros(x.shape[1:], x.dtype) for x in stepped), *captures])
-        return [*map(np.array, state), *(np.empty((0, *y.shape), y.dtype) for y in found[carries:])]
-    results = []
-    for t in reversed(range(steps)) if reverse else range(steps):
-        found = body([*state, *(x[t] for x in stepped), *captures])
-        state = found[:carries]
-        results.append(found[carries:])
-    ordered = results[::-1] if reverse else results
-    return [*map(np.array, state), *map(np.stack, zip(*ordered, strict=True))]
-
-
-# These round once or not at all, so they are exact in float32 too.
-PORTABLE: dict[str, Row] = {
-    "index_gradient": _index_gradient,
-    "scatter_add": _scatter_add,
-    "checked_lengths": _checked_lengths,
-}
+_SAME_NAME = (
+    *("exp", "expm1", "log", "log1p", "sqrt", "tanh", "sin", "cos", "floor", "negative", "abs"),
+    *("add", "subtract", "multiply", "divide", "floor_divide", "mod", "power", "matmul", "where"),
+    *("less", "less_equal", "equal"),
+)
 
 PLAIN: dict[str, Row] = {
-    **PORTABLE,
-    **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sin", "cos")},
+    **{name: getattr(np, name) for name in _SAME_NAME},
+    **{name: _with_plus_zero(getattr(np, name)) for name in ("sign", "maximum", "minimum")},
+    "round": np.rint,
     "sigmoid": _sigmoid,
-    "erf": lambda x: np.asarray(np.frompyfunc(math.erf, 1, 1)(x), x.dtype),
-    "relu": functools.partial(np.maximum, 0),
-    "power": np.power,
-    "sum": lambda x, *, axes, keepdims: x.sum(axes, x.dtype, keepdims=keepdims),
-    "cumsum": either_way(lambda x, axis: x.cumsum(axis, x.dtype)),
+    "erf": np.frompyfunc(math.erf, 1, 1),
+    "cast": _cast,
+    "sum": lambda x, *, axes, keepdims: x.sum(axes),
+    "max": _with_plus_zero(lambda x, *, axes, keepdims: x.max(axes)),
+    "min": _with_plus_zero(lambda x, *, axes, keepdims: x.min(axes)),
+    "argmax": lambda x, *, axis: x.argmax(axis),
+    "cumsum": _cumsum,
     "softmax": lambda x: np.exp(_log_softmax(x)),
     "log_softmax": _log_softmax,
-    "matmul": np.matmul,
+    "scatter_add": _scatter_add,
+    "random": _random,
     "conv": _conv,
     "conv_transpose": _conv_transpose,
-    "pool": _pool,
     "conv_input_gradient": _conv_input_gradient,
     "conv_kernel_gradient": _conv_kernel_gradient,
+    "pool": _pool,
 }

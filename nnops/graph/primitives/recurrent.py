@@ -44,8 +44,11 @@ def check_lengths(lengths: np.ndarray, batch: int, time: int) -> None:
         reason = f"expects lengths of shape {(batch,)}, got {lengths.shape}"
         raise ShapeError(reason, primitive="rnn")
     if batch and not 0 <= lengths.min() <= lengths.max() <= time:
-        reason = f"expects lengths from 0 to {time}, got {lengths.min()} to {lengths.max()}"
-        raise ShapeError(reason, primitive="rnn")
+        raise lengths_error(lengths.min(), lengths.max(), time)
+
+
+def lengths_error(low: int, high: int, time: int) -> ShapeError:
+    return ShapeError(f"expects lengths from 0 to {time}, got {low} to {high}", primitive="rnn")
 
 
 def _rnn(

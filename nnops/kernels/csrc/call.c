@@ -48,9 +48,10 @@ void *borrow(Call *call, PyObject *object, const char *name, int flags, size_t *
     if (PyObject_GetBuffer(object, view, request))
         return NULL;
     call->count++;
-    if (strcmp(view->format, flags & INT32 ? "i" : "f") || (view->len && (uintptr_t)view->buf % 4))
+    if ((flags & INT64 ? !strchr("lq", *view->format) || view->itemsize != 8 : strcmp(view->format, "f")) ||
+        (view->len && (uintptr_t)view->buf % view->itemsize))
         return PyErr_Format(PyExc_TypeError, "%s must be an aligned %s array, got format '%s'",
-                            name, flags & INT32 ? "int32" : "float32", view->format);
+                            name, flags & INT64 ? "int64" : "float32", view->format);
     if (view->ndim != rank)
         return PyErr_Format(PyExc_ValueError, "%s must have %d axes, got %d", name, rank,
                             view->ndim);
@@ -68,7 +69,7 @@ void *borrow(Call *call, PyObject *object, const char *name, int flags, size_t *
 static void leave_python(Call *call)
 {
     call->thread = PyEval_SaveThread();
-    call->float_mode = enter_float_mode(call->flush_denormals);
+    call->float_mode = enter_float_mode();
 }
 
 static void enter_python(Call *call)
@@ -108,7 +109,7 @@ PyObject *call_until(const volatile char *flag, PyObject *function, PyObject *ar
     return result;
 }
 
-bool begin_work(Call *call, int threads, bool flush_denormals)
+bool begin_work(Call *call, int threads)
 {
     require(call, threads >= 1, "threads must be at least 1");
     if (call->failed)
@@ -120,22 +121,25 @@ bool begin_work(Call *call, int threads, bool flush_denormals)
     if (stop_flag && *stop_flag)
         call->watch.stopped = true;
     start_watch(&call->watch);
-    call->flush_denormals = flush_denormals;
     leave_python(call);
     return true;
 }
 
-PyObject *end_call(Call *call, bool enough_memory)
+bool end_work(Call *call)
 {
     if (call->thread) {
         end_watch(&call->watch);
         enter_python(call);
     }
+    if (!call->failed && call->watch.stopped)
+        PyErr_SetString(PyExc_RuntimeError, "the kernel call was interrupted");
+    return !call->failed && !call->watch.stopped;
+}
+
+PyObject *end_call(Call *call, bool enough_memory)
+{
+    const bool finished = end_work(call);
     while (call->count)
         PyBuffer_Release(&call->views[--call->count]);
-    if (call->failed)
-        return NULL;
-    if (call->watch.stopped)
-        return PyErr_Format(PyExc_RuntimeError, "the kernel call was interrupted");
-    return enough_memory ? Py_NewRef(Py_None) : PyErr_NoMemory();
+    return !finished ? NULL : enough_memory ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }

@@ -3,6 +3,7 @@
 #define NNOPS_CALL_H
 
 #define Py_LIMITED_API 0x030b0000
+#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 #include "kernel.h"
@@ -14,13 +15,12 @@ typedef struct {
     int count;
     bool failed; /* an exception is set, and later checks do nothing */
     PyThreadState *thread;
-    uint64_t float_mode;  /* the caller's */
-    bool flush_denormals; /* the work's */
+    uint64_t float_mode; /* the caller's */
     const volatile char *stop_flag;
     Watch watch;
 } Call;
 
-enum { READ = 0, WRITE = 1, OPTIONAL = 2, INT32 = 4 };
+enum { READ = 0, WRITE = 1, OPTIONAL = 2, INT64 = 4 };
 
 /* A size that the first buffer to have it will settle, and that later ones must match. */
 #define UNKNOWN SIZE_MAX
@@ -42,7 +42,14 @@ PyObject *call_until(const volatile char *flag, PyObject *function, PyObject *ar
 
 /* If every check passed, releases the GIL, sets the floating-point mode and returns true. On the
  * main thread, signal handlers run during the work, and one that raises interrupts it. */
-bool begin_work(Call *, int threads, bool flush_denormals);
+bool begin_work(Call *, int threads);
+
+/* Takes the GIL again. False if an exception is set. */
+bool end_work(Call *);
+
+/* ---- plan.c ---- */
+
+int add_plan_type(PyObject *module);
 
 /* Undoes all of the above, and returns None or raises. */
 PyObject *end_call(Call *, bool enough_memory);

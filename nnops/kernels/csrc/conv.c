@@ -5,7 +5,11 @@
  */
 #include "kernel.h"
 
-enum { WINDOWS_AT_ONCE = 96 };
+enum {
+    WINDOWS_AT_ONCE = 96,
+    CACHED_MAP = 1 << 17,     /* the most floats of a feature map that is pooled as soon as it is made */
+    PARTIAL_FLOATS = 1 << 18, /* for the blocks of a kernel's gradient that wait to be added */
+};
 
 typedef struct {
     Windows shape;
@@ -67,13 +71,10 @@ static void flatten_windows(const Windows *w, const float *image, size_t row, si
     }
 }
 
-static void conv_task(void *context, size_t index, int worker)
+/* Flattens `count` windows from the batch's window number `first` on. */
+static void flatten(const Job *job, size_t first, size_t count, float *flat)
 {
-    const Job *job = context;
     const Windows *w = &job->shape;
-    size_t first = index * WINDOWS_AT_ONCE;
-    size_t count = MIN(WINDOWS_AT_ONCE, w->batch * w->y.windows * w->x.windows - first);
-    float *flat = job->scratch + (size_t)worker * WINDOWS_AT_ONCE * job->stride;
     for (size_t done = 0, tally = 0; done < count;) {
         size_t row = (first + done) / w->x.windows, left = (first + done) % w->x.windows;
         size_t right = MIN(w->x.windows, left + count - done);
@@ -83,6 +84,24 @@ static void conv_task(void *context, size_t index, int worker)
         if (interrupted_after(&tally, (right - left) * job->stride))
             return;
     }
+}
+
+INLINE size_t window_count(const Windows *w) { return w->batch * w->y.windows * w->x.windows; }
+
+/* Whether each window is one pixel and each pixel a window, so that the image is flat already. */
+static bool is_pointwise(const Windows *w)
+{
+    return w->y.taps * w->x.taps * w->y.stride * w->x.stride == 1 && !(w->y.pad | w->x.pad) &&
+           w->y.pixels == w->y.windows && w->x.pixels == w->x.windows;
+}
+
+static void conv_task(void *context, size_t index, int worker)
+{
+    const Job *job = context;
+    const Windows *w = &job->shape;
+    size_t first = index * WINDOWS_AT_ONCE, count = MIN(WINDOWS_AT_ONCE, window_count(w) - first);
+    float *flat = job->scratch + (size_t)worker * WINDOWS_AT_ONCE * job->stride;
+    flatten(job, first, count, flat);
     Product p = {.a = flat, .a_stride = job->stride, .packed = job->packed,
                  .c = job->to + first * w->filters, .c_stride = w->filters,
                  .rows = count, .depth = window_size(w), .columns = w->filters};
@@ -95,8 +114,13 @@ bool conv(const Windows *w, const float *image, const float *packed, float *feat
 {
     if (!w->filters)
         return true;
+    if (is_pointwise(w)) {
+        Matrix pixels = {image, window_count(w), w->channels, w->channels};
+        matmul(pixels, packed, features, w->filters, finish, threads);
+        return true;
+    }
     Job job = {.shape = *w, .from = image, .packed = packed, .to = features, .finish = finish};
-    size_t tasks = ceil_div(w->batch * w->y.windows * w->x.windows, WINDOWS_AT_ONCE);
+    size_t tasks = ceil_div(window_count(w), WINDOWS_AT_ONCE);
     threads = (int)MIN((size_t)threads_for(w, threads), tasks);
     if (!allocate_scratch(&job, threads))
         return false;
@@ -133,6 +157,14 @@ bool conv_pool(const Windows *w, const float *image, const float *packed, Finish
 {
     if (!pooling->y.windows || !pooling->x.windows || !w->filters)
         return true;
+    if (w->batch < 4 * (size_t)threads || image_size(pooling) > CACHED_MAP) {
+        float *features = allocate_floats(w->batch * image_size(pooling));
+        bool done = features && conv(w, image, packed, features, finish, threads);
+        if (done)
+            pool(pooling, features, pooled, average, threads);
+        free(features);
+        return done;
+    }
     PooledJob both = {.conv = {.shape = *w, .from = image, .packed = packed, .to = pooled,
                                .finish = finish},
                       .pooling = *pooling, .average = average};
@@ -149,14 +181,22 @@ bool conv_pool(const Windows *w, const float *image, const float *packed, Finish
 
 static void add_window(const Windows *w, const float *flat, size_t window, float *image)
 {
-    for (size_t i = 0; i < w->y.taps; i++)
-        for (size_t j = 0; j < w->x.taps; j++, flat += w->channels) {
-            size_t y = pixel(&w->y, window / w->x.windows, i);
-            size_t x = pixel(&w->x, window % w->x.windows, j);
-            if (y < w->y.pixels && x < w->x.pixels)
-                for (size_t k = 0; k < w->channels; k++)
-                    image[(y * w->x.pixels + x) * w->channels + k] += flat[k];
-        }
+    const Axis *x = &w->x;
+    const size_t row = window / x->windows, column = window % x->windows, channels = w->channels;
+    size_t first = 0, last = x->taps;
+    while (first < last && pixel(x, column, first) >= x->pixels)
+        first++;
+    while (first < last && pixel(x, column, last - 1) >= x->pixels)
+        last--;
+    const size_t together = x->dilation == 1 ? last - first : 1;
+    for (size_t i = 0; first < last && i < w->y.taps; i++) {
+        const size_t y = pixel(&w->y, row, i);
+        if (y < w->y.pixels)
+            isa->add_runs(flat + (i * x->taps + first) * channels, channels,
+                          image + (y * x->pixels + pixel(x, column, first)) * channels,
+                          x->dilation * channels, x->dilation == 1 ? 1 : last - first,
+                          together * channels);
+    }
 }
 
 /* Frozen: each pixel starts at zero and receives its windows' shares in the windows' order. */
@@ -191,5 +231,69 @@ bool conv_transpose(const Windows *w, const float *features, const float *packed
         return false;
     parallel(threads, w->batch, conv_transpose_task, &job);
     free(job.scratch);
+    return true;
+}
+
+/* The kernel's gradient is a product whose terms are the windows. Its blocks are independent, so a
+ * round of them is computed side by side, and then they are added in order. */
+typedef struct {
+    Job job;
+    const float *dy;
+    float *partial;
+    size_t size, scratch_size; /* floats in the gradient, and in a thread's scratch */
+    size_t first, count;       /* this round's blocks */
+} Round;
+
+static void multiply_block(void *context, size_t index, int worker)
+{
+    const Round *round = context;
+    const Job *job = &round->job;
+    const Windows *w = &job->shape;
+    const size_t first = (round->first + index) * SUM_BLOCK;
+    const size_t count = MIN(SUM_BLOCK, window_count(w) - first);
+    float *flat = job->scratch + worker * round->scratch_size;
+    float *packed = flat + SUM_BLOCK * job->stride;
+    flatten(job, first, count, flat);
+    pack(round->dy + first * w->filters, w->filters, count, w->filters, packed);
+    isa->multiply_transposed(&(Product){.a = flat, .a_stride = job->stride, .packed = packed,
+                                        .c = round->partial + index * round->size,
+                                        .c_stride = w->filters, .rows = window_size(w),
+                                        .depth = count, .columns = w->filters});
+}
+
+static void add_blocks(void *context, size_t index, int worker)
+{
+    const Round *round = context;
+    const size_t left = index * SUM_BLOCK * PANEL, run = MIN(SUM_BLOCK * PANEL, round->size - left);
+    const size_t skipped = !round->first; /* the first block starts the total */
+    if (skipped)
+        memcpy(round->job.to + left, round->partial + left, run * sizeof(float));
+    isa->add_runs(round->partial + skipped * round->size + left, round->size, round->job.to + left,
+                  0, round->count - skipped, run);
+}
+
+bool conv_kernel_gradient(const Windows *w, const float *image, const float *dy, float *gradient,
+                          int threads)
+{
+    const size_t blocks = ceil_div(window_count(w), SUM_BLOCK);
+    Round round = {{.shape = *w, .from = image, .to = gradient}, dy};
+    round.size = window_size(w) * w->filters;
+    if (!blocks) {
+        clear(gradient, round.size);
+        return true;
+    }
+    threads = (int)MIN((size_t)threads_for(w, threads), blocks);
+    const size_t at_once = MIN(blocks, round_up(ceil_div(PARTIAL_FLOATS, round.size), threads));
+    round.job.stride = padded_stride(window_size(w) + PANEL);
+    round.scratch_size = SUM_BLOCK * round.job.stride + packed_size(SUM_BLOCK, w->filters);
+    if (!(round.job.scratch = allocate_floats(threads * round.scratch_size + at_once * round.size)))
+        return false;
+    round.partial = round.job.scratch + threads * round.scratch_size;
+    for (; round.first < blocks && !interrupted(); round.first += at_once) {
+        round.count = MIN(at_once, blocks - round.first);
+        parallel(threads, round.count, multiply_block, &round);
+        parallel(threads, ceil_div(round.size, SUM_BLOCK * PANEL), add_blocks, &round);
+    }
+    free(round.job.scratch);
     return true;
 }

@@ -40,6 +40,13 @@ void start_watch(Watch *watch)
 
 void end_watch(const Watch *watch) { here.watch = watch->outer; }
 
+bool finish_watching(void)
+{
+    const bool goes_on = !interrupted();
+    here.watch = NULL;
+    return goes_on;
+}
+
 Watch *current_watch(void) { return here.watch; }
 
 void follow_watch(Watch *watch)

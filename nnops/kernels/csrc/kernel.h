@@ -28,10 +28,18 @@ enum {
     SUM_BLOCK = 256, /* frozen: terms in one chain of fused multiply-adds */
     STRANDS = 8,     /* frozen: interleaved partial sums in a reduction */
     MAX_THREADS = 256,
+    MAX_RANK = 34,
+    MAX_OPERANDS = 64,
 };
 
 INLINE size_t ceil_div(size_t n, size_t d) { return (n + d - 1) / d; }
 INLINE size_t round_up(size_t n, size_t d) { return ceil_div(n, d) * d; }
+
+/* Rounds down, and wraps around where the quotient does not fit. */
+INLINE int64_t floor_quotient(int64_t a, int64_t b)
+{
+    return b == -1 ? (int64_t)-(uint64_t)a : a / b - (a % b && (a < 0) != (b < 0));
+}
 
 /* A row stride of an odd number of cache lines, so that rows do not compete for cache sets. */
 INLINE size_t padded_stride(size_t width) { return (ceil_div(width, PANEL) | 1) * PANEL; }
@@ -68,6 +76,8 @@ typedef struct Watch {
 
 void start_watch(Watch *);
 void end_watch(const Watch *);
+/* Lets the rest of this thread's call run to its end. False if it has been interrupted already. */
+bool finish_watching(void);
 
 /* The first gives this thread's watch or NULL, and the second puts a worker under it. */
 Watch *current_watch(void);
@@ -109,11 +119,41 @@ void parallel(int threads, size_t count, Task task, void *context);
 /* How many of `threads` are worth waking for `work`, counted in multiply-adds. */
 int useful_threads(int threads, double work);
 
-/* Selects round-to-nearest with denormals kept or flushed, and returns the mode before. */
-uint64_t enter_float_mode(bool flush_denormals);
+/* Selects round-to-nearest with denormals kept, and returns the mode before. */
+uint64_t enter_float_mode(void);
 void restore_float_mode(uint64_t mode);
 
+/* ---- layout.c ---- */
+
+/* The sizes that some arrays share, and the strides of each, in elements. */
+typedef struct {
+    size_t rank, operands, sizes[MAX_RANK];
+    ptrdiff_t strides[MAX_OPERANDS][MAX_RANK];
+} Layout;
+
+/* Drops axes of size 1 and merges those that can be, leaving at least one. Returns the number of
+ * rows: the product of all sizes but the last, or 0 if an axis that was not kept is empty. */
+size_t simplify(Layout *, bool keep_last);
+
+INLINE ptrdiff_t row_offset(const Layout *layout, size_t operand, size_t row)
+{
+    ptrdiff_t offset = 0;
+    for (size_t axis = layout->rank - 1; axis-- > 1; row /= layout->sizes[axis])
+        offset += (ptrdiff_t)(row % layout->sizes[axis]) * layout->strides[operand][axis];
+    return offset + (ptrdiff_t)row * layout->strides[operand][0];
+}
+
+/* The layout's operands are `to` and `from`, whose elements have so many bytes. */
+void copy(Layout *, void *to, const void *from, size_t bytes, int threads);
+
 /* ---- pack.c ---- */
+
+/* Its rows are `stride` apart; or if it is transposed, its columns are. */
+typedef struct {
+    const float *at;
+    size_t rows, columns, stride;
+    bool is_transposed;
+} Matrix;
 
 /* A packed [depth, columns] matrix is laid out as [panel][depth][PANEL], padded with zeros. */
 INLINE size_t packed_size(size_t depth, size_t columns) { return depth * round_up(columns, PANEL); }
@@ -121,9 +161,7 @@ INLINE size_t packed_size(size_t depth, size_t columns) { return depth * round_u
 /* to[j * to_stride + i] = rows[i][j] */
 void transpose(const float *const *rows, size_t count, size_t width, float *to, size_t to_stride);
 void pack(const float *from, size_t stride, size_t depth, size_t columns, float *packed);
-void pack_transposed(const float *from, size_t depth, size_t columns, float *packed);
-void pack_batch(const float *from, size_t batch, size_t depth, size_t columns, bool transposed,
-                float *packed, int threads);
+void pack_matrix(Matrix, float *packed, int threads);
 
 /* ---- isa_*.c: the code that is compiled once for each instruction set ---- */
 
@@ -150,8 +188,6 @@ INLINE size_t patch_size(const Patch *p) { return p->height * p->width * p->chan
 
 typedef enum { RNN_RELU, RNN_TANH, LSTM, GRU } Mode;
 
-typedef enum { EXP, LOG, LOG1P, EXPM1, TANH, SIGMOID, ERF, SIN, COS, RELU, FUNCTIONS } Function;
-
 /* One time step for some units of some rows. See rnn.h for the order of `a`, `q` and `saved`. */
 typedef struct {
     Mode mode;
@@ -169,15 +205,20 @@ typedef struct {
     float *dh, *dc, *da, *dq;
 } CellGradient;
 
+struct Tiles;
+
 typedef struct {
     const char *name;
     void (*multiply)(const Product *);
+    void (*multiply_transposed)(const Product *); /* `a` is [depth, rows] */
     void (*finish)(const Finish *, float *c, size_t rows, size_t columns, size_t stride);
-    void (*map)(Function, const float *x, float *y, size_t count);
-    void (*power)(const float *x, const float *exponent, float *y, size_t count);
+    bool (*run_tiles)(const struct Tiles *, size_t first, size_t last, char *scratch);
     void (*canonicalize)(float *x, size_t count);
-    void (*sum)(const float *x, size_t terms, size_t stride, size_t columns, float *y);
-    void (*softmax)(const float *x, float *y, size_t count, bool logarithm);
+    void (*sum)(const float *x, size_t terms, size_t stride, size_t columns, double *totals);
+    void (*extremes)(const float *x, size_t terms, size_t stride, size_t columns, bool least,
+                     float *y);
+    void (*add_runs)(const float *from, size_t from_stride, float *to, size_t to_stride,
+                     size_t count, size_t run);
     void (*copy_runs)(const float *from, size_t from_stride, float *to, size_t to_stride,
                       size_t count, size_t run);
     void (*pool_patch)(const Patch *, const float *x, bool average, float *y);
@@ -196,19 +237,40 @@ extern const Isa *isa;
 /* Selects the best instruction set of this CPU up to `cap`. False if `cap` names none. */
 bool select_isa(const char *cap);
 
-/* ---- matmul.c, arrays.c, conv.c, pool.c. A result of false means out of memory. ---- */
+/* ---- The kernels. A result of false means out of memory. ---- */
 
-void matmul(const float *a, const float *packed, float *c, size_t batch, size_t rows, size_t depth,
-            size_t columns, Finish finish, int threads);
+void matmul(Matrix a, const float *packed, float *c, size_t columns, Finish, int threads);
+/* `batch` has the strides of `a` and `b` along the leading axes, and then one axis of size 1. */
+bool batched_matmul(Layout *batch, Matrix a, Matrix b, float *c, int threads);
 
-void map(Function function, const float *x, float *y, size_t count, int threads);
-void power(const float *x, const float *exponent, float *y, size_t count, int threads);
 void canonicalize_nans(float *x, size_t count, int threads);
 
-/* These three act on the middle axis of x[outer, terms, inner]; softmax has no inner axis. */
-void sum(const float *x, float *y, size_t outer, size_t terms, size_t inner, int threads);
-void cumsum(const float *x, float *y, size_t outer, size_t terms, size_t inner, int threads);
-void softmax(const float *x, float *y, size_t outer, size_t terms, bool logarithm, int threads);
+#define EACH_REDUCTION(X) X(sum) X(blocked_sum) X(max) X(min) X(argmax) X(cumsum) X(reverse_cumsum)
+#define AS_REDUCTION(name) REDUCE_##name,
+enum { EACH_REDUCTION(AS_REDUCTION) REDUCTIONS };
+
+/* Along the middle axis of x[outer, terms, inner], which holds float32 or int64. */
+typedef struct {
+    int kind;
+    bool on_integers;
+    const void *x;
+    void *y;
+    size_t outer, terms, inner;
+} Reduction;
+
+bool reduce(const Reduction *, int threads);
+
+/* table[outer, size, width] and chosen[outer, count, width], where the width is in bytes. */
+typedef struct {
+    void *table, *chosen;
+    const int64_t *indices;
+    size_t outer, size, count, width;
+} Lookup;
+
+void take(const Lookup *, int threads);
+void scatter_add(const Lookup *, int threads);
+
+void draw_uniform(const uint64_t *key, float *y, size_t count, int threads);
 
 /* Along one axis, tap k of window p covers pixel `p * stride + k * dilation - pad`. */
 typedef struct {
@@ -231,7 +293,10 @@ void pool(const Windows *, const float *image, float *features, bool average, in
 /* `conv` and then `pool`, an image at a time, so that a small feature map stays in cache. */
 bool conv_pool(const Windows *, const float *image, const float *packed, Finish finish,
                const Windows *pooling, bool average, float *pooled, int threads);
-void max_pool_gradient(const Windows *, const float *image, const float *peaks, const float *dy,
-                       float *dx, int threads);
+bool conv_kernel_gradient(const Windows *, const float *image, const float *dy, float *gradient,
+                          int threads);
+/* Of a maximum; or with no `peaks`, of an average. */
+void pool_gradient(const Windows *, const float *image, const float *peaks, const float *dy,
+                   float *dx, int threads);
 
 #endif

@@ -1,25 +1,25 @@
-/* A batch of matrix products, cut into blocks of outputs for the threads. */
+/* Matrix products, cut into blocks of outputs for the threads. */
 #include "kernel.h"
 
 typedef struct {
     Product whole;
+    bool is_transposed;
     Finish finish;
-    size_t height, width, down, across; /* the size of a block, and how many there are */
+    size_t height, width, across; /* the size of a block, and how many make up a row */
 } Blocks;
 
 static void multiply_block(void *context, size_t index, int worker)
 {
     const Blocks *blocks = context;
     size_t left = index % blocks->across * blocks->width;
-    size_t top = index / blocks->across % blocks->down * blocks->height;
-    size_t matrix = index / blocks->across / blocks->down;
+    size_t top = index / blocks->across * blocks->height;
     Product p = blocks->whole;
-    p.a += (matrix * p.rows + top) * p.depth;
-    p.packed += matrix * packed_size(p.depth, p.columns) + left * p.depth;
-    p.c += (matrix * p.rows + top) * p.columns + left;
+    p.a += blocks->is_transposed ? top : top * p.a_stride;
+    p.packed += left * p.depth;
+    p.c += top * p.c_stride + left;
     p.rows = MIN(blocks->height, p.rows - top);
     p.columns = MIN(blocks->width, p.columns - left);
-    isa->multiply(&p);
+    (blocks->is_transposed ? isa->multiply_transposed : isa->multiply)(&p);
 
     Finish finish = blocks->finish;
     if (finish.bias)
@@ -27,24 +27,64 @@ static void multiply_block(void *context, size_t index, int worker)
     isa->finish(&finish, p.c, p.rows, p.columns, p.c_stride);
 }
 
-void matmul(const float *a, const float *packed, float *c, size_t batch, size_t rows, size_t depth,
-            size_t columns, Finish finish, int threads)
+/* With few rows, reading the matrix costs more than multiplying by it. */
+static double work_of(size_t rows, size_t depth, size_t columns)
 {
-    if (!batch || !rows || !columns)
+    return (double)MAX(rows, 4) * depth * MAX(columns, PANEL);
+}
+
+void matmul(Matrix a, const float *packed, float *c, size_t columns, Finish finish, int threads)
+{
+    const size_t rows = a.rows;
+    if (!rows || !columns)
         return;
-    /* With few rows, reading the matrix costs more than multiplying by it. */
-    threads = useful_threads(threads, (double)batch * MAX(rows, 4) * depth * MAX(columns, PANEL));
+    threads = useful_threads(threads, work_of(rows, a.columns, columns));
     Blocks blocks = {
-        .whole = {.a = a, .a_stride = depth, .packed = packed, .c = c, .c_stride = columns,
-                  .rows = rows, .depth = depth, .columns = columns},
+        .whole = {.a = a.at, .a_stride = a.stride, .packed = packed, .c = c, .c_stride = columns,
+                  .rows = rows, .depth = a.columns, .columns = columns},
+        .is_transposed = a.is_transposed,
         .finish = finish,
     };
-    size_t wanted = threads == 1 ? 1 : ceil_div(4 * (size_t)threads, batch);
-    size_t across = ceil_div(wanted, ceil_div(rows, 96));
+    size_t wanted = threads == 1 ? 1 : 4 * (size_t)threads;
+    size_t across = ceil_div(wanted, ceil_div(rows, a.is_transposed ? 12 : 96));
     blocks.width = MIN(1024, round_up(ceil_div(columns, across), 4 * PANEL));
     blocks.across = ceil_div(columns, blocks.width);
     size_t down = MAX(ceil_div(rows, 96), ceil_div(wanted, blocks.across));
-    blocks.height = round_up(ceil_div(rows, down), 6);
-    blocks.down = ceil_div(rows, blocks.height);
-    parallel(threads, batch * blocks.down * blocks.across, multiply_block, &blocks);
+    blocks.height = round_up(ceil_div(rows, round_up(down, blocks.across > 1 ? 1 : threads)), 6);
+    parallel(threads, ceil_div(rows, blocks.height) * blocks.across, multiply_block, &blocks);
+}
+
+typedef struct {
+    const Layout *batch;
+    Matrix a, b;
+    float *c, *packed; /* the second has room for one matrix for each thread */
+    int threads;       /* that share one product */
+} Batch;
+
+static void multiply_pair(void *context, size_t index, int worker)
+{
+    const Batch *job = context;
+    Matrix a = job->a, b = job->b;
+    float *packed = job->packed + worker * packed_size(b.rows, b.columns);
+    a.at += row_offset(job->batch, 0, index);
+    b.at += row_offset(job->batch, 1, index);
+    pack_matrix(b, packed, job->threads);
+    matmul(a, packed, job->c + index * a.rows * b.columns, b.columns, (Finish){0}, job->threads);
+}
+
+bool batched_matmul(Layout *batch, Matrix a, Matrix b, float *c, int threads)
+{
+    const size_t count = simplify(batch, true);
+    if (!count || !a.rows || !b.columns)
+        return true;
+    threads = useful_threads(threads, count * work_of(a.rows, b.rows, b.columns));
+    const bool are_many = count >= 4 * (size_t)threads || count % threads == 0;
+    Batch job = {batch, a, b, c, .threads = are_many ? 1 : threads};
+    threads = are_many ? threads : 1;
+    job.packed = allocate_floats(threads * packed_size(b.rows, b.columns));
+    if (!job.packed)
+        return false;
+    parallel(threads, count, multiply_pair, &job);
+    free(job.packed);
+    return true;
 }

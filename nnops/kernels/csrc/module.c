@@ -27,21 +27,6 @@ FUNCTION(select_isa)
 
 FUNCTION(isa) { return PyUnicode_FromString(isa->name); }
 
-FUNCTION(enter_float_mode)
-{
-    int flush_denormals;
-    PARSE("p", &flush_denormals);
-    return PyLong_FromUnsignedLongLong(enter_float_mode(flush_denormals));
-}
-
-FUNCTION(restore_float_mode)
-{
-    unsigned long long mode;
-    PARSE("K", &mode);
-    restore_float_mode(mode);
-    Py_RETURN_NONE;
-}
-
 FUNCTION(address)
 {
     Py_buffer view;
@@ -60,112 +45,6 @@ FUNCTION(call_until)
                                      : PyErr_Format(PyExc_ValueError, "the flag must be one byte");
     PyBuffer_Release(&flag);
     return result;
-}
-
-FUNCTION(canonicalize)
-{
-    PyObject *x;
-    int threads;
-    PARSE("Oi", &x, &threads);
-    Call call = {0};
-    size_t count = UNKNOWN;
-    float *data = BORROW(&call, x, WRITE, &count);
-    if (begin_work(&call, threads, false))
-        canonicalize_nans(data, count, threads);
-    return end_call(&call, true);
-}
-
-FUNCTION(map)
-{
-    static const char *const names[FUNCTIONS + 1] = {
-        [EXP] = "exp", [LOG] = "log", [LOG1P] = "log1p", [EXPM1] = "expm1", [TANH] = "tanh",
-        [SIGMOID] = "sigmoid", [ERF] = "erf", [SIN] = "sin", [COS] = "cos", [RELU] = "relu"};
-    const char *name;
-    PyObject *x, *y;
-    int threads;
-    PARSE("sOOi", &name, &x, &y, &threads);
-    Call call = {0};
-    size_t count = UNKNOWN;
-    Function function = look_up(&call, name, names);
-    const float *from = BORROW(&call, x, READ, &count);
-    float *to = BORROW(&call, y, WRITE, &count);
-    if (begin_work(&call, threads, false))
-        map(function, from, to, count, threads);
-    return end_call(&call, true);
-}
-
-FUNCTION(power)
-{
-    PyObject *x, *exponent, *y;
-    int threads;
-    PARSE("OOOi", &x, &exponent, &y, &threads);
-    Call call = {0};
-    size_t count = UNKNOWN;
-    const float *bases = BORROW(&call, x, READ, &count);
-    const float *exponents = BORROW(&call, exponent, READ, &count);
-    float *to = BORROW(&call, y, WRITE, &count);
-    if (begin_work(&call, threads, false))
-        power(bases, exponents, to, count, threads);
-    return end_call(&call, true);
-}
-
-FUNCTION(sum)
-{
-    PyObject *x, *y;
-    int cumulative, threads;
-    PARSE("OOpi", &x, &y, &cumulative, &threads);
-    Call call = {0};
-    size_t outer = UNKNOWN, terms = UNKNOWN, inner = UNKNOWN;
-    const float *from = BORROW(&call, x, READ, &outer, &terms, &inner);
-    float *to = BORROW(&call, y, WRITE, &outer, cumulative ? &terms : SIZE(1), &inner);
-    if (begin_work(&call, threads, false))
-        (cumulative ? cumsum : sum)(from, to, outer, terms, inner, threads);
-    return end_call(&call, true);
-}
-
-FUNCTION(softmax)
-{
-    PyObject *x, *y;
-    int logarithm, threads;
-    PARSE("OOpi", &x, &y, &logarithm, &threads);
-    Call call = {0};
-    size_t outer = UNKNOWN, terms = UNKNOWN;
-    const float *from = BORROW(&call, x, READ, &outer, &terms);
-    float *to = BORROW(&call, y, WRITE, &outer, &terms);
-    if (begin_work(&call, threads, false))
-        softmax(from, to, outer, terms, logarithm, threads);
-    return end_call(&call, true);
-}
-
-FUNCTION(pack)
-{
-    PyObject *matrices, *packed;
-    int transposed, threads;
-    PARSE("OpOi", &matrices, &transposed, &packed, &threads);
-    Call call = {0};
-    size_t batch = UNKNOWN, depth = UNKNOWN, columns = UNKNOWN;
-    const float *from = transposed ? BORROW(&call, matrices, READ, &batch, &columns, &depth)
-                                   : BORROW(&call, matrices, READ, &batch, &depth, &columns);
-    float *to = BORROW(&call, packed, WRITE, &batch, PANELS(columns), &depth, SIZE(PANEL));
-    if (begin_work(&call, threads, false))
-        pack_batch(from, batch, depth, columns, transposed, to, threads);
-    return end_call(&call, true);
-}
-
-FUNCTION(matmul)
-{
-    PyObject *a, *packed, *c, *bias;
-    int relu, threads;
-    PARSE("OOOOpi", &a, &packed, &c, &bias, &relu, &threads);
-    Call call = {0};
-    size_t batch = UNKNOWN, rows = UNKNOWN, depth = UNKNOWN, columns = UNKNOWN;
-    const float *left = BORROW(&call, a, READ, &batch, &rows, &depth);
-    float *to = BORROW(&call, c, WRITE, &batch, &rows, &columns);
-    const float *right = BORROW(&call, packed, READ, &batch, PANELS(columns), &depth, SIZE(PANEL));
-    Finish finish = {BORROW(&call, bias, OPTIONAL, &columns), relu};
-    if (begin_work(&call, threads, false))
-        matmul(left, right, to, batch, rows, depth, columns, finish, threads);
-    return end_call(&call, true);
 }
 
 /* Converts (taps, stride, dilation, pad). */
@@ -189,77 +68,6 @@ static int parse_axis(PyObject *tuple, Axis *axis)
 #define IMAGE_SHAPE(w) &w.batch, &w.y.pixels, &w.x.pixels, &w.channels
 #define FEATURES_SHAPE(w, last) &w.batch, &w.y.windows, &w.x.windows, &w.last
 
-static size_t checked_window_size(Call *call, const Windows *w)
-{
-    require(call, (double)w->y.taps * w->x.taps * w->channels < 0x1p40, "the window is too large");
-    return w->y.taps * w->x.taps * w->channels;
-}
-
-/* With `pooling`, which is (height, width, y, x, average), `features` receives the pooled map. */
-FUNCTION(conv)
-{
-    PyObject *image, *packed, *features, *bias, *pooling;
-    Windows w = UNKNOWN_WINDOWS, p = UNKNOWN_WINDOWS;
-    int relu, threads, height = 0, width = 0, average = 0;
-    PARSE("OOOO&O&OpOi", &image, &packed, &features, parse_axis, &w.y, parse_axis, &w.x, &bias,
-          &relu, &pooling, &threads);
-    bool pools = pooling != Py_None;
-    if (pools && !PyArg_Parse(pooling, "(iiO&O&p)", &height, &width, parse_axis, &p.y, parse_axis,
-                              &p.x, &average))
-        return NULL;
-    Call call = {0};
-    const float *from = BORROW(&call, image, READ, IMAGE_SHAPE(w));
-    Windows *last = pools ? &p : &w;
-    float *to =
-        BORROW(&call, features, WRITE, &w.batch, &last->y.windows, &last->x.windows, &w.filters);
-    size_t depth = checked_window_size(&call, &w);
-    const float *kernel =
-        BORROW(&call, packed, READ, SIZE(1), PANELS(w.filters), &depth, SIZE(PANEL));
-    Finish finish = {BORROW(&call, bias, OPTIONAL, &w.filters), relu};
-    if (pools) {
-        require(&call, height >= 0 && width >= 0 && (double)height * width * w.filters < 0x1p30,
-                "the feature map is too large to pool in passing");
-        w.y.windows = p.y.pixels = height;
-        w.x.windows = p.x.pixels = width;
-        p.channels = w.filters;
-    }
-    bool done = begin_work(&call, threads, false) &&
-                (pools ? conv_pool(&w, from, kernel, finish, &p, average, to, threads)
-                       : conv(&w, from, kernel, to, finish, threads));
-    return end_call(&call, done);
-}
-
-FUNCTION(conv_transpose)
-{
-    PyObject *features, *packed, *image;
-    Windows w = UNKNOWN_WINDOWS;
-    int threads;
-    PARSE("OOOO&O&i", &features, &packed, &image, parse_axis, &w.y, parse_axis, &w.x, &threads);
-    Call call = {0};
-    const float *from = BORROW(&call, features, READ, FEATURES_SHAPE(w, filters));
-    float *to = BORROW(&call, image, WRITE, IMAGE_SHAPE(w));
-    size_t columns = checked_window_size(&call, &w);
-    const float *kernel =
-        BORROW(&call, packed, READ, SIZE(1), PANELS(columns), &w.filters, SIZE(PANEL));
-    bool work = begin_work(&call, threads, false);
-    return end_call(&call, work && conv_transpose(&w, from, kernel, to, threads));
-}
-
-FUNCTION(pool)
-{
-    PyObject *image, *features;
-    Windows w = UNKNOWN_WINDOWS;
-    int average, threads;
-    PARSE("OOO&O&pi", &image, &features, parse_axis, &w.y, parse_axis, &w.x, &average, &threads);
-    Call call = {0};
-    require(&call, w.y.dilation == 1 && w.x.dilation == 1, "pooling has no dilation");
-    const float *from = BORROW(&call, image, READ, IMAGE_SHAPE(w));
-    float *to = BORROW(&call, features, WRITE, FEATURES_SHAPE(w, channels));
-    if (begin_work(&call, threads, false))
-        pool(&w, from, to, average, threads);
-    return end_call(&call, true);
-}
-
 FUNCTION(max_pool_gradient)
 {
     PyObject *image, *peaks, *dy, *dx;
@@ -271,8 +79,8 @@ FUNCTION(max_pool_gradient)
     const float *y = BORROW(&call, peaks, READ, FEATURES_SHAPE(w, channels));
     const float *from = BORROW(&call, dy, READ, FEATURES_SHAPE(w, channels));
     float *to = BORROW(&call, dx, WRITE, IMAGE_SHAPE(w));
-    if (begin_work(&call, threads, true))
-        max_pool_gradient(&w, x, y, from, to, threads);
+    if (begin_work(&call, threads))
+        pool_gradient(&w, x, y, from, to, threads);
     return end_call(&call, true);
 }
 
@@ -328,12 +136,12 @@ static Layer borrow_layer(Call *call, PyObject *tuple, int flags)
     require(call, l.inputs && l.units, "there must be at least one input and one unit");
     require(call, (direction == 0 || direction == 1) && l.y_width >= (direction + 1u) * l.units,
             "y has no columns for this direction");
-    const int32_t *given = BORROW(call, lengths, INT32 | OPTIONAL, &l.batch);
+    const int64_t *given = BORROW(call, lengths, INT64 | OPTIONAL, &l.batch);
     if (call->failed)
         return l;
     l.y += direction * l.units;
     if (given) {
-        int32_t *copy = (int32_t *)allocate_floats(l.batch);
+        int64_t *copy = (int64_t *)allocate_floats(2 * l.batch);
         call->failed = !copy && !PyErr_NoMemory();
         for (size_t row = 0; copy && row < l.batch; row++) {
             copy[row] = given[row];
@@ -355,7 +163,7 @@ FUNCTION(pack_rnn)
     Layer l = {.mode = look_up(&call, mode, MODES), .inputs = UNKNOWN, .units = UNKNOWN};
     Weights weights = borrow_weights(&call, four, READ, &l);
     float *to = borrow_packed_rnn(&call, packed, WRITE, &l);
-    if (begin_work(&call, threads, false))
+    if (begin_work(&call, threads))
         pack_rnn(l.mode, l.inputs, l.units, &weights, to, threads);
     return end_call(&call, true);
 }
@@ -370,7 +178,7 @@ FUNCTION(rnn_forward)
     const float *weights = borrow_packed_rnn(&call, packed, READ, &l);
     float *state = BORROW(&call, h, WRITE, &l.batch, &l.units);
     float *cell = BORROW(&call, c, l.mode == LSTM ? WRITE : OPTIONAL, &l.batch, &l.units);
-    bool done = begin_work(&call, threads, false) && rnn_forward(&l, weights, state, cell, threads);
+    bool done = begin_work(&call, threads) && rnn_forward(&l, weights, state, cell, threads);
     free((void *)l.lengths);
     return end_call(&call, done);
 }
@@ -391,8 +199,7 @@ FUNCTION(rnn_backward)
     g.dx = BORROW(&call, dx, WRITE | OPTIONAL, &l.batch, &l.steps, &l.inputs);
     g.weights = borrow_weights(&call, gradients, WRITE, &l);
     bool done = false;
-    /* Gradients decay into denormals, which are slow and too small to matter. */
-    if (begin_work(&call, threads, true)) {
+    if (begin_work(&call, threads)) {
         g.dy += l.reverse ? l.units : 0;
         done = rnn_backward(&l, &weights, &g, threads);
     }
@@ -403,10 +210,8 @@ FUNCTION(rnn_backward)
 #define ENTRY(name) {#name, py_##name, METH_VARARGS, NULL}
 
 static PyMethodDef functions[] = {
-    ENTRY(select_isa), ENTRY(isa), ENTRY(enter_float_mode), ENTRY(restore_float_mode),
-    ENTRY(address), ENTRY(call_until), ENTRY(canonicalize), ENTRY(map), ENTRY(power), ENTRY(sum),
-    ENTRY(softmax), ENTRY(pack), ENTRY(matmul), ENTRY(conv), ENTRY(conv_transpose), ENTRY(pool),
-    ENTRY(max_pool_gradient), ENTRY(pack_rnn), ENTRY(rnn_forward), ENTRY(rnn_backward),
+    ENTRY(select_isa), ENTRY(isa), ENTRY(address), ENTRY(call_until), ENTRY(max_pool_gradient),
+    ENTRY(pack_rnn), ENTRY(rnn_forward), ENTRY(rnn_backward),
     {NULL, NULL, 0, NULL}};
 
 static struct PyModuleDef definition = {
@@ -414,6 +219,7 @@ static struct PyModuleDef definition = {
     .m_name = "nnops.kernels._native",
     .m_doc = "Fixed-order float32 kernels. Use them through nnops.kernels.",
     .m_methods = functions,
+    .m_slots = (PyModuleDef_Slot[]){{Py_mod_exec, add_plan_type}, {0}},
 };
 
 PyMODINIT_FUNC PyInit__native(void)

@@ -47,48 +47,44 @@ void pack(const float *from, size_t stride, size_t depth, size_t columns, float 
     }
 }
 
-/* Packs the transpose of from[columns, depth]. */
-void pack_transposed(const float *from, size_t depth, size_t columns, float *packed)
+/* Packs the transpose of from[columns, depth], whose rows are `stride` apart. */
+static void pack_transposed(const float *from, size_t stride, size_t depth, size_t columns,
+                            float *packed)
 {
     for (size_t left = 0; left < columns; left += PANEL) {
         size_t count = MIN(PANEL, columns - left);
         const float *rows[PANEL];
         for (size_t i = 0; i < count; i++)
-            rows[i] = from + (left + i) * depth;
+            rows[i] = from + (left + i) * stride;
         if (count < PANEL)
             clear(packed + left * depth, depth * PANEL);
         transpose(rows, count, depth, packed + left * depth, PANEL);
     }
 }
 
-enum { STRIP = 8 * PANEL };
-
 typedef struct {
-    const float *from;
+    Matrix matrix;
     float *packed;
-    size_t depth, columns, strips;
-    bool transposed;
+    size_t strip; /* columns in one task */
 } Packing;
 
 static void pack_strip(void *context, size_t index, int worker)
 {
     const Packing *p = context;
-    size_t matrix = index / p->strips, left = index % p->strips * STRIP;
-    size_t columns = MIN(STRIP, p->columns - left);
-    const float *from = p->from + matrix * p->depth * p->columns;
-    float *packed = p->packed + matrix * packed_size(p->depth, p->columns) + left * p->depth;
-    if (p->transposed)
-        pack_transposed(from + left * p->depth, p->depth, columns, packed);
+    const Matrix *m = &p->matrix;
+    const size_t left = index * p->strip, columns = MIN(p->strip, m->columns - left);
+    float *packed = p->packed + left * m->rows;
+    if (m->is_transposed)
+        pack_transposed(m->at + left * m->stride, m->stride, m->rows, columns, packed);
     else
-        pack(from + left, p->columns, p->depth, columns, packed);
+        pack(m->at + left, m->stride, m->rows, columns, packed);
 }
 
-void pack_batch(const float *from, size_t batch, size_t depth, size_t columns, bool transposed,
-                float *packed, int threads)
+void pack_matrix(Matrix m, float *packed, int threads)
 {
-    if (!depth)
+    if (!m.rows || !m.columns)
         return;
-    Packing packing = {from, packed, depth, columns, ceil_div(columns, STRIP), transposed};
-    threads = useful_threads(threads, 4.0 * batch * depth * columns);
-    parallel(threads, batch * packing.strips, pack_strip, &packing);
+    threads = useful_threads(threads, 8.0 * m.rows * m.columns);
+    Packing packing = {m, packed, MIN(8 * PANEL, round_up(ceil_div(m.columns, threads), PANEL))};
+    parallel(threads, ceil_div(m.columns, packing.strip), pack_strip, &packing);
 }

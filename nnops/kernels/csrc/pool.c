@@ -1,4 +1,4 @@
-/* Pooling, and the gradient of a maximum, on images with channels last. */
+/* Pooling, and its gradient, on images with channels last. */
 #include "kernel.h"
 
 typedef struct {
@@ -54,6 +54,19 @@ void pool(const Windows *w, const float *image, float *features, bool average, i
     parallel(threads_for(w, threads), w->batch * w->y.windows, pool_row, &job);
 }
 
+static void share_out(const Patch *p, const float *dy, float *dx)
+{
+    for (size_t first = 0; first < p->channels; first += SUM_BLOCK) {
+        float shares[SUM_BLOCK];
+        const size_t run = MIN(SUM_BLOCK, p->channels - first);
+        for (size_t k = 0; k < run; k++)
+            shares[k] = dy[first + k] / (float)(p->height * p->width);
+        for (size_t i = 0, tally = 0; i < p->height && !interrupted_after(&tally, p->width * run); i++)
+            isa->add_runs(shares, 0, dx + p->offset + i * p->row_stride + first, p->channels,
+                          p->width, run);
+    }
+}
+
 /* Windows may overlap, so an image belongs to one thread. */
 static void unpool_image(void *context, size_t index, int worker)
 {
@@ -67,12 +80,15 @@ static void unpool_image(void *context, size_t index, int worker)
             if (interrupted_after(&tally, patch_size(&patch)))
                 return;
             size_t at = (row * w.x.windows + window) * w.channels;
-            isa->unpool_patch(&patch, job->image, job->peaks + at, job->dy + at, job->result);
+            if (job->peaks)
+                isa->unpool_patch(&patch, job->image, job->peaks + at, job->dy + at, job->result);
+            else
+                share_out(&patch, job->dy + at, job->result);
         }
 }
 
-void max_pool_gradient(const Windows *w, const float *image, const float *peaks, const float *dy,
-                       float *dx, int threads)
+void pool_gradient(const Windows *w, const float *image, const float *peaks, const float *dy,
+                   float *dx, int threads)
 {
     if (!image_size(w))
         return;

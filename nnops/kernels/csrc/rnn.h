@@ -17,7 +17,7 @@ typedef struct {
     size_t batch, steps, inputs, units;
     bool reverse;
     size_t y_width;         /* floats in a step of y, which may hold another direction too */
-    const int32_t *lengths; /* [batch], each within 0..steps, or NULL */
+    const int64_t *lengths; /* [batch], each within 0..steps, or NULL */
     const float *x;         /* [batch, steps, inputs] */
     const float *h0;        /* [batch, units] */
     float *y;               /* [batch, steps, y_width], from this direction's first column */

@@ -1,4 +1,4 @@
-/* The backward pass of a recurrent layer. Its bits are not frozen, but do not depend on threads.
+/* The backward pass of a recurrent layer. docs/arithmetic.md gives its order.
  *
  * Time is cut into chunks. While some threads walk back through one chunk, collecting the gates'
  * gradients, the chunk before it is turned into gradients of x and of the weights. That work comes
@@ -37,10 +37,11 @@ static void plan_chunk(Pass *pass, size_t last)
     const Sequence *ranked = pass->schedule.ranked;
     Chunk *chunk = &pass->walking;
     chunk->rows = 0;
-    for (chunk->first = chunk->last = last; chunk->first; chunk->first--) {
-        size_t t = chunk->first - 1, active = active_rows(ranked, layer->batch, t);
-        if (chunk->rows + active > pass->capacity)
-            break;
+    const size_t steps = MAX(1, CHUNK_ROWS / layer->batch);
+    chunk->last = last;
+    chunk->first = last ? (last - 1) / steps * steps : 0;
+    for (size_t t = last; t-- > chunk->first;) {
+        size_t active = active_rows(ranked, layer->batch, t);
         for (size_t i = 0; i < active; i++, chunk->rows++) {
             chunk->x[chunk->rows] = layer->x + position(layer, ranked[i], t) * layer->inputs;
             chunk->h[chunk->rows] =
@@ -264,9 +265,10 @@ static bool run_pass(Pass *pass, const Weights *weights, int threads)
         pass->walking.h = pointers + pass->capacity;
         pass->walked.x = pointers + 2 * pass->capacity;
         pass->walked.h = pointers + 3 * pass->capacity;
-        pack_batch(weights->r, 1, pass->columns, layer->units, false, pass->r, threads);
+        pack_matrix((Matrix){weights->r, pass->columns, layer->units, layer->units}, pass->r, threads);
         if (pass->gradients->dx)
-            pack_batch(weights->w, 1, pass->columns, layer->inputs, false, pass->w, threads);
+            pack_matrix((Matrix){weights->w, pass->columns, layer->inputs, layer->inputs}, pass->w,
+                        threads);
         copy_states(pass, true);
         run_chunks(pass);
         copy_states(pass, false);

@@ -158,7 +158,7 @@ static void run_part(void *context, size_t index, int worker)
     const size_t first_rank = part->first_rank, rows = part->rows, start = part->step;
     const Sequence *ranked = pass->schedule.ranked + first_rank;
     const size_t units = layer->units, state_bytes = units * sizeof(float);
-    const size_t steps_ahead = rows < ENOUGH_ROWS ? ROWS_AHEAD / rows : 1;
+    const size_t steps_ahead = rows < ENOUGH_ROWS ? MIN(ROWS_AHEAD / rows, layer->steps + 1) : 1;
     const int threads = pass->schedule.step_threads;
     pass->started++;
 

@@ -13,12 +13,12 @@
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
-enum { IEEE_MODE = 0x1f80, FLUSH_MODE = 0x9fc0 };
+enum { IEEE_MODE = 0x1f80 };
 static uint64_t float_mode(void) { return _mm_getcsr(); }
 void restore_float_mode(uint64_t mode) { _mm_setcsr(mode & 0xffff); }
 static void relax(void) { _mm_pause(); }
 #elif defined(__aarch64__)
-enum { IEEE_MODE = 0, FLUSH_MODE = 1 << 24 };
+enum { IEEE_MODE = 0 };
 static uint64_t float_mode(void)
 {
     uint64_t mode;
@@ -28,16 +28,16 @@ static uint64_t float_mode(void)
 void restore_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
 static void relax(void) { __asm__ volatile("yield"); }
 #else
-enum { IEEE_MODE = FE_TONEAREST, FLUSH_MODE = FE_TONEAREST };
+enum { IEEE_MODE = FE_TONEAREST };
 static uint64_t float_mode(void) { return (uint64_t)fegetround(); }
 void restore_float_mode(uint64_t mode) { fesetround((int)mode); }
 static void relax(void) {}
 #endif
 
-uint64_t enter_float_mode(bool flush_denormals)
+uint64_t enter_float_mode(void)
 {
     uint64_t before = float_mode();
-    restore_float_mode(flush_denormals ? FLUSH_MODE : IEEE_MODE);
+    restore_float_mode(IEEE_MODE);
     return before;
 }
 

@@ -71,13 +71,20 @@ INLINE void step(const Mode mode, const Cell *cell)
     }
 }
 
+/* Gradients decay towards denormals, which are slow. CPUs flush those in different ways, so the
+ * code does it, and early enough that the products which follow rarely meet one. */
+INLINE vec flushed(vec x)
+{
+    return (vec)((bits)x & ~(bits)((vec)((bits)x & 0x7fffffffu) < 0x1p-90f));
+}
+
 /* Leaves in `dh` the part of the earlier state's gradient that does not pass through R. */
 INLINE void step_gradient(const Mode mode, const CellGradient *cell)
 {
     const size_t units = cell->units;
     const float *saved = cell->saved, *dy = cell->dy;
     float *da = cell->da, *dq = cell->dq, *dc = cell->dc, *carried = cell->dh;
-#define PUT(to, gate, value) store_first((to) + (gate) * units + j, value, units - j)
+#define PUT(to, gate, value) store_first((to) + (gate) * units + j, flushed(value), units - j)
     EACH_UNIT {
         vec dh = load(carried + j) + load_first(dy + j, units - j);
         if (mode == LSTM) {
@@ -88,7 +95,7 @@ INLINE void step_gradient(const Mode mode, const CellGradient *cell)
             PUT(da, 1, through * (c_before * fused(-f, f, f)));
             PUT(da, 2, through * (i * fused(-g, g, splat(1))));
             PUT(da, 3, squashed * (dh * fused(-o, o, o)));
-            store(dc + j, through * f);
+            store(dc + j, flushed(through * f));
         } else if (mode == GRU) {
             vec r = load(SLOT(0)), z = load(SLOT(1)), n = load(SLOT(2));
             vec dn = dh * (1 - z) * fused(-n, n, splat(1));
@@ -100,7 +107,7 @@ INLINE void step_gradient(const Mode mode, const CellGradient *cell)
             PUT(dq, 0, dr);
             PUT(dq, 1, dz);
             PUT(dq, 2, dn * r);
-            store(carried + j, dh * z);
+            store(carried + j, flushed(dh * z));
         } else if (mode == RNN_TANH) {
             PUT(da, 0, dh * fused(-load(SLOT(0)), load(SLOT(0)), splat(1)));
         } else {

@@ -7,6 +7,8 @@
 enum {
     TILE_ROWS = 6,
     TILE_PANELS = 4,
+    GATHERED = 8,       /* floats that hold a tile's rows for one term, if `a` is transposed ... */
+    GATHERED_TILES = 8, /* ... and how many tiles are gathered at once */
     PANEL_VECTORS = PANEL / LANES,
     CACHED_DEPTH = 4 * SUM_BLOCK, /* a slab of `a` this deep ... */
     CACHED_FLOATS = 32768,        /* ... and this large stays in the second-level cache */
@@ -28,11 +30,14 @@ static __attribute__((noinline)) void store_edge(const Product *block, const vec
         }
 }
 
-/* Computes the tile at the top of a block that is at most SUM_BLOCK deep, and moves below it. */
-INLINE void tile(const int height, const int panels, Product *block, size_t panel_stride)
+/* Computes the tile at the top of a block that is at most SUM_BLOCK deep, and moves below it.
+ * A gathered `a` is laid out as [tile][SUM_BLOCK][GATHERED]. */
+INLINE void tile(const int height, const int panels, const bool is_gathered, Product *block,
+                 size_t panel_stride)
 {
     const int vectors = panels * PANEL_VECTORS;
-    const size_t a_stride = block->a_stride, c_stride = block->c_stride;
+    const size_t a_stride = is_gathered ? 1 : block->a_stride, a_step = is_gathered ? GATHERED : 1;
+    const size_t c_stride = block->c_stride;
     const float *a = block->a, *b = block->packed, *start = block->start;
     float *c = block->c;
     if (start == c)
@@ -42,7 +47,8 @@ INLINE void tile(const int height, const int panels, Product *block, size_t pane
 
     vec sums[TILE_ROWS][TILE_PANELS * PANEL_VECTORS];
     EACH_SUM sums[i][j] = splat(0);
-    _Pragma("GCC unroll 4") for (const float *end = a + block->depth; a < end; a++, b += PANEL) {
+    const float *const end = a + block->depth * a_step;
+    _Pragma("GCC unroll 4") for (; a < end; a += a_step, b += PANEL) {
 #define A(i) splat(a[(i) * a_stride])
 #define B(j) load(b + (j) / PANEL_VECTORS * panel_stride + (j) % PANEL_VECTORS * LANES)
         /* The shorter side of the tile is the one that stays in registers. */
@@ -68,7 +74,7 @@ INLINE void tile(const int height, const int panels, Product *block, size_t pane
     } else {
         EACH_SUM store(c + i * c_stride + j * LANES, sums[i][j]);
     }
-    block->a += height * block->a_stride;
+    block->a += is_gathered ? SUM_BLOCK * GATHERED : height * a_stride;
     block->c += height * block->c_stride;
     if (start)
         block->start += height * block->start_stride;
@@ -76,14 +82,21 @@ INLINE void tile(const int height, const int panels, Product *block, size_t pane
 
 typedef void (*Tile)(Product *block, size_t panel_stride);
 
-#define DEFINE_TILE(height, panels)                                           \
-    static void tile_##height##x##panels(Product *block, size_t panel_stride) \
-    {                                                                         \
-        if (FITS(height, panels))                                             \
-            tile(height, panels, block, panel_stride);                        \
+#define DEFINE_TILE(height, panels)                                               \
+    static void tile_##height##x##panels(Product *block, size_t panel_stride)     \
+    {                                                                             \
+        if (FITS(height, panels))                                                 \
+            tile(height, panels, false, block, panel_stride);                     \
+    }                                                                             \
+    static void gathered_##height##x##panels(Product *block, size_t panel_stride) \
+    {                                                                             \
+        if (FITS(height, panels))                                                 \
+            tile(height, panels, true, block, panel_stride);                      \
     }
 #define DEFINE_HEIGHT(h) DEFINE_TILE(h, 1) DEFINE_TILE(h, 2) DEFINE_TILE(h, 3) DEFINE_TILE(h, 4)
-#define HEIGHT(h) {tile_##h##x1, tile_##h##x2, tile_##h##x3, tile_##h##x4}
+#define WIDTHS(name) {name##x1, name##x2, name##x3, name##x4}
+#define HEIGHTS(name) \
+    {WIDTHS(name##1), WIDTHS(name##2), WIDTHS(name##3), WIDTHS(name##4), WIDTHS(name##5), WIDTHS(name##6)}
 
 DEFINE_HEIGHT(1)
 DEFINE_HEIGHT(2)
@@ -92,23 +105,31 @@ DEFINE_HEIGHT(4)
 DEFINE_HEIGHT(5)
 DEFINE_HEIGHT(6)
 
-static const Tile TILES[TILE_ROWS][TILE_PANELS] = {HEIGHT(1), HEIGHT(2), HEIGHT(3),
-                                                   HEIGHT(4), HEIGHT(5), HEIGHT(6)};
+static const Tile TILES[2][TILE_ROWS][TILE_PANELS] = {HEIGHTS(tile_), HEIGHTS(gathered_)};
+
+/* Tiles of nearly equal height, since a short one cannot keep the multipliers busy. */
+typedef struct {
+    size_t count, height, tall; /* the first `tall` have that height, and the rest one less */
+} Tiling;
+
+INLINE Tiling tiling_of(size_t rows)
+{
+    size_t count = ceil_div(rows, TILE_ROWS), height = ceil_div(rows, count);
+    return (Tiling){count, height, rows - (height - 1) * count};
+}
 
 /* Rows [top, top + rows) and terms [first, last) of the product. False if it is interrupted. */
-static bool multiply_slab(const Product *p, size_t top, size_t rows, size_t first, size_t last,
-                          size_t *tally)
+INLINE bool multiply_slab(const Product *p, const float *gathered, size_t top, size_t rows,
+                          size_t first, size_t last, size_t *tally)
 {
-    /* Tiles of nearly equal height, since a short one cannot keep the multipliers busy. */
-    size_t count = ceil_div(rows, TILE_ROWS), height = ceil_div(rows, count);
-    size_t tall = rows - (height - 1) * count;
-    size_t width = PANEL * MIN(TILE_PANELS, ACCUMULATORS / (height * PANEL_VECTORS));
+    const Tiling t = tiling_of(rows);
+    size_t width = PANEL * MIN(TILE_PANELS, ACCUMULATORS / (t.height * PANEL_VECTORS));
     Product block = *p;
     for (size_t left = 0; left < p->columns; left += width) {
         block.columns = MIN(width, p->columns - left);
         size_t panels = ceil_div(block.columns, PANEL), k = first;
         do {
-            block.a = p->a + top * p->a_stride + k;
+            block.a = gathered ? gathered : p->a + top * p->a_stride + k;
             block.packed = p->packed + left * p->depth + k * PANEL;
             block.c = p->c + top * p->c_stride + left;
             block.start = k ? block.c : p->start ? p->start + top * p->start_stride + left : NULL;
@@ -116,11 +137,40 @@ static bool multiply_slab(const Product *p, size_t top, size_t rows, size_t firs
             block.depth = MIN(last - k, SUM_BLOCK);
             if (interrupted_after(tally, rows * block.depth * block.columns))
                 return false;
-            for (size_t i = 0; i < count; i++)
-                TILES[height - (i < tall ? 1 : 2)][panels - 1](&block, p->depth * PANEL);
+            for (size_t i = 0; i < t.count; i++)
+                TILES[!!gathered][t.height - (i < t.tall ? 1 : 2)][panels - 1](&block, p->depth * PANEL);
         } while ((k += SUM_BLOCK) < last);
     }
     return true;
+}
+
+/* Read where it lies, a transposed `a` would give each term a cache line, often in the same set. */
+static void multiply_transposed(const Product *p)
+{
+    _Alignas(64) float gathered[GATHERED_TILES * SUM_BLOCK * GATHERED];
+    const size_t slabs = ceil_div(p->rows, GATHERED_TILES * TILE_ROWS);
+    size_t first = 0, tally = 0;
+    do {
+        const size_t last = MIN(first + SUM_BLOCK, p->depth);
+        for (size_t slab = 0, top = 0, rows; top < p->rows; top += rows, slab++) {
+            rows = MIN(p->rows - top, round_up(ceil_div(p->rows - top, slabs - slab), TILE_ROWS));
+            const Tiling t = tiling_of(rows);
+            for (size_t k = first; k < last; k++) {
+                const float *terms = p->a + k * p->a_stride;
+                float *to = gathered + (k - first) * GATHERED;
+                __builtin_prefetch(terms + 8 * p->a_stride + top);
+                for (size_t i = 0, row = top; i < t.count; row += t.height - (i++ >= t.tall)) {
+                    if (row + GATHERED <= p->rows)
+                        memcpy(to + i * SUM_BLOCK * GATHERED, terms + row, sizeof(float[GATHERED]));
+                    else
+                        for (size_t j = 0; j < GATHERED; j++)
+                            to[i * SUM_BLOCK * GATHERED + j] = terms[MIN(row + j, p->rows - 1)];
+                }
+            }
+            if (!multiply_slab(p, gathered, top, rows, first, last, &tally))
+                return;
+        }
+    } while ((first += SUM_BLOCK) < p->depth);
 }
 
 static void multiply(const Product *p)
@@ -131,7 +181,7 @@ static void multiply(const Product *p)
         size_t most = MIN(192, MAX(48, CACHED_FLOATS / (last - first + 1))) / TILE_ROWS * TILE_ROWS;
         for (size_t top = 0, rows; top < p->rows; top += rows) {
             rows = p->rows - top < most + most / 2 ? p->rows - top : most;
-            if (!multiply_slab(p, top, rows, first, last, &tally))
+            if (!multiply_slab(p, NULL, top, rows, first, last, &tally))
                 return;
         }
     } while ((first += CACHED_DEPTH) < p->depth);

@@ -9,6 +9,18 @@ static void copy_runs(const float *from, size_t from_stride, float *to, size_t t
             store(to + j, load_first(from + j, run - j));
 }
 
+static void add_runs(const float *from, size_t from_stride, float *to, size_t to_stride,
+                     size_t count, size_t run)
+{
+    for (size_t i = 0; i < count; i++, from += from_stride, to += to_stride) {
+        size_t j = 0;
+        for (; j + LANES <= run; j += LANES)
+            store(to + j, load(to + j) + load(from + j));
+        for (; j < run; j++)
+            to[j] += from[j];
+    }
+}
+
 /* Runs a statement with `at` set to the place of channel `first` in each pixel of the patch. */
 #define EACH_PIXEL(p, first)                                                                  \
     for (size_t i = 0; i < p.height && GOES_ON; i++)                                          \

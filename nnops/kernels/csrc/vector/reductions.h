@@ -4,7 +4,7 @@
  * whichever axis is summed and wherever it lies in memory.
  */
 
-enum { COLUMNS_AT_ONCE = 64 };
+enum { COLUMNS_AT_ONCE = 32 };
 
 INLINE double sum_contiguous(const float *x, size_t terms)
 {
@@ -19,25 +19,77 @@ INLINE double sum_contiguous(const float *x, size_t terms)
     return total;
 }
 
-/* y[j] = the sum over i of x[i * stride + j] */
-static void sum_columns(const float *x, size_t terms, size_t stride, size_t columns, float *y)
+INLINE double sum_blocks(const float *x, size_t terms)
 {
+    double total = sum_contiguous(x, MIN(terms, SUM_BLOCK));
+    for (size_t first = SUM_BLOCK; first < terms; first += SUM_BLOCK)
+        total += sum_contiguous(x + first, MIN(terms - first, SUM_BLOCK));
+    return total;
+}
+
+/* Adds terms to the strands of some columns. Each strand stays in registers for many terms. */
+INLINE void add_to_strands(const float *x, size_t terms, size_t stride, const size_t width,
+                           double strands[STRANDS][COLUMNS_AT_ONCE])
+{
+    for (size_t s = 0; s < STRANDS; s++) {
+        double strand[COLUMNS_AT_ONCE];
+        for (size_t j = 0; j < width; j++)
+            strand[j] = strands[s][j];
+        for (size_t i = s; i < terms; i += STRANDS)
+            for (size_t j = 0; j < width; j++)
+                strand[j] += x[i * stride + j];
+        for (size_t j = 0; j < width; j++)
+            strands[s][j] = strand[j];
+    }
+}
+
+/* totals[j] = the sum over i of x[i * stride + j], for at most 256 columns */
+static void sum_columns(const float *x, size_t terms, size_t stride, size_t columns, double *totals)
+{
+    enum { TERMS_AT_ONCE = 8 * STRANDS };
     if (stride == 1) {
-        *y = (float)sum_contiguous(x, terms);
+        *totals = sum_contiguous(x, terms);
         return;
     }
-    for (size_t first = 0; first < columns; first += COLUMNS_AT_ONCE) {
-        size_t width = MIN(columns - first, COLUMNS_AT_ONCE);
-        double strands[STRANDS][COLUMNS_AT_ONCE] = {{0}};
-        for (size_t i = 0, tally = 0; i < terms && !interrupted_after(&tally, width); i++)
-            for (size_t j = 0; j < width; j++)
-                strands[i % STRANDS][j] += x[i * stride + first + j];
-        for (size_t j = 0; j < width; j++) {
+    double strands[256 / COLUMNS_AT_ONCE][STRANDS][COLUMNS_AT_ONCE];
+    memset(strands, 0, ceil_div(columns, COLUMNS_AT_ONCE) * sizeof strands[0]);
+    for (size_t top = 0, tally = 0; top < terms; top += TERMS_AT_ONCE) {
+        const size_t count = MIN(TERMS_AT_ONCE, terms - top);
+        if (interrupted_after(&tally, count * columns))
+            break;
+        for (size_t left = 0; left < columns; left += COLUMNS_AT_ONCE) {
+            const float *corner = x + top * stride + left;
+            double(*own)[COLUMNS_AT_ONCE] = strands[left / COLUMNS_AT_ONCE];
+            if (columns - left >= COLUMNS_AT_ONCE)
+                add_to_strands(corner, count, stride, COLUMNS_AT_ONCE, own);
+            else
+                add_to_strands(corner, count, stride, columns - left, own);
+        }
+    }
+    for (size_t left = 0; left < columns; left += COLUMNS_AT_ONCE)
+        for (size_t j = 0; j < MIN(COLUMNS_AT_ONCE, columns - left); j++) {
             double total = 0;
             UNROLL for (int s = 0; s < STRANDS; s++)
-                total += strands[s][j];
-            y[first + j] = (float)total;
+                total += strands[left / COLUMNS_AT_ONCE][s][j];
+            totals[left + j] = total;
         }
+}
+
+/* The largest or least of each column. NaN passes through, and a zero result is +0. */
+static void column_extremes(const float *x, size_t terms, size_t stride, size_t columns, bool least,
+                            float *y)
+{
+    const uint32_t flip = least ? SIGN_BIT : 0;
+    const size_t whole = stride == 1 ? terms / LANES * LANES : 0; /* taken a vector at a time */
+    for (size_t j = 0, tally = 0; j < columns; j += LANES) {
+        vec peak = splat(-__builtin_inff());
+        for (size_t i = 0; i < whole && !interrupted_after(&tally, LANES); i += LANES)
+            peak = larger((vec)((bits)load(x + i) ^ flip), peak);
+        for (int lane = 1; whole && lane < LANES; lane++)
+            peak[0] = peak[lane] > peak[0] || peak[lane] != peak[lane] ? peak[lane] : peak[0];
+        for (size_t i = whole; i < terms && !interrupted_after(&tally, LANES); i++)
+            peak = larger((vec)((bits)load_first(x + i * stride + j, columns - j) ^ flip), peak);
+        store_first(y + j, (vec)((bits)peak ^ flip) + 0.0f, columns - j);
     }
 }
 

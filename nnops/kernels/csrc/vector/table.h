@@ -11,15 +11,18 @@
 
 #include "patches.h"
 
+#include "chains.h"
+
 const Isa ISA = {
     .name = ISA_NAME,
     .multiply = multiply,
+    .multiply_transposed = multiply_transposed,
     .finish = finish_rows,
-    .map = map_span,
-    .power = power_span,
+    .run_tiles = run_tiles,
     .canonicalize = canonicalize_span,
     .sum = sum_columns,
-    .softmax = softmax_row,
+    .extremes = column_extremes,
+    .add_runs = add_runs,
     .copy_runs = copy_runs,
     .pool_patch = pool_patch,
     .unpool_patch = unpool_patch,

@@ -1,0 +1,136 @@
+"""The rows for the fused recurrence and its gradient: a kernel for each layer and direction."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nnops import kernels
+from nnops.engines.exact.planner.arrays import Row
+from nnops.engines.exact.planner.builder import Builder
+from nnops.engines.exact.planner.calls import View
+from nnops.graph import Tensor, geometry
+from nnops.graph.primitives.recurrent import gradients_and_inputs, lengths_error, states_and_lengths
+
+
+class _Recurrence:
+    """One `rnn` node's forward pass, and with `taped` all that its backward pass needs."""
+
+    def __init__(
+        self, b: Builder, inputs: Sequence[Tensor], attrs: Mapping[str, Any], taped: bool
+    ) -> None:
+        x, params, *rest = inputs
+        self._b, self._mode = b, kernels.native.MODES[attrs["mode"]]
+        self._units, self._directions = units, directions = (
+            attrs["units"],
+            1 + attrs["bidirectional"],
+        )
+        self._gates, layers = len(geometry.GATES[attrs["mode"]]), attrs["layers"]
+        self._blocks = geometry.rnn_blocks(self._gates, x.shape[2], units, layers, directions)
+        states, lengths = states_and_lengths(rest, attrs["mode"])
+        batch, time, _ = x.sizes
+        self.state_sizes = layers * directions, batch, units
+        for state in states:
+            b.require_shape("an RNN's state", state.sizes, self.state_sizes)
+        self._params, self._h0 = b.contiguous(params), b.contiguous(states[0])
+        self._activations, first = [b.contiguous(x)], list(map(b.view, states))
+        self._lengths = 0 if lengths is None else _checked_lengths(b, lengths, lengths, x)
+        self._records: list[View | int] = []
+
+        finals = []
+        record_sizes = time, batch, (5 if self._gates > 1 else 1) * kernels.padded(units)
+        for layer in range(layers):
+            call, start = b.call(), layer * directions
+            self._activations.append(call.new([batch, time, directions * units]))
+            finals.append([call.copy_of(state.part(0, start, directions)) for state in first])
+            for way in range(directions):
+                self._records.append(call.new(record_sizes) if taped else 0)
+                h, c, *_ = [*(state.at(way) for state in finals[-1]), 0]
+                call.add("rnn_forward", *self._layer(start + way), self._packed(start + way), h, c)
+        self.results = [self._activations[-1], *map(self._joined, zip(*finals, strict=True))]
+
+    def backward(self, dy: Tensor, dfinals: Sequence[Tensor], needs_dx: bool) -> list[View]:
+        b, directions = self._b, self._directions
+        for gradient, result in zip([dy, *dfinals], self.results, strict=True):
+            b.require_shape("a gradient", gradient.sizes, result.sizes)
+        upstream, given, call = b.contiguous(dy), list(map(b.view, dfinals)), b.call()
+        dparams, dstates = call.new(self._params.sizes), list(map(call.copy_of, given))
+        for layer in reversed(range(len(self._activations) - 1)):
+            dx: Any = call.zeros(self._activations[layer].sizes) if layer or needs_dx else 0
+            for way, slot in enumerate(range(layer * directions, (layer + 1) * directions)):
+                dh, dc, *_ = [*(state.at(slot) for state in dstates), 0]
+                call.add(
+                    "rnn_backward",
+                    *(*self._layer(slot), *self._weights(self._params, slot)),
+                    *(upstream.part(2, way * self._units, self._units), dh, dc, dx),
+                    *self._weights(dparams, slot),
+                )
+            upstream = dx
+        return [*[upstream] * needs_dx, dparams, *dstates]
+
+    def _layer(self, slot: int) -> list[Any]:
+        layer, way = divmod(slot, self._directions)
+        x, y = self._activations[layer : layer + 2]
+        arrays = self._lengths, x, self._h0.at(slot), y.part(2, way * self._units, self._units)
+        return [self._mode, *x.sizes, self._units, way, y.sizes[2], *arrays, self._records[slot]]
+
+    def _weights(self, flat: View, slot: int) -> list[View]:
+        """Where `W`, `R`, `bW` and `bR` start in cuDNN's buffer."""
+        starts, half = (
+            [0, *itertools.accumulate(map(math.prod, self._blocks))],
+            len(self._blocks) // 2,
+        )
+        return [flat.at(starts[2 * slot + i]) for i in (0, 1, half, half + 1)]
+
+    def _packed(self, slot: int) -> View:
+        width = self._blocks[2 * slot][1]
+
+        def pack() -> View:
+            call = self._b.call()
+            packed = call.new([width + self._units + 2, kernels.padded(self._gates * self._units)])
+            call.add("pack_rnn", packed, self._mode, width, self._units, *weights)
+            return packed
+
+        weights = self._weights(self._params, slot)
+        return self._b.once((self._mode, width, self._units, *weights), pack)
+
+    def _joined(self, layers: Sequence[View]) -> View:
+        if len(layers) == 1:
+            return layers[0]
+        call = self._b.call()
+        whole = call.new(self.state_sizes)
+        for layer, state in enumerate(layers):
+            call.copy(whole.part(0, layer * self._directions, self._directions), state)
+        return whole
+
+
+def _bad_lengths(low: int, high: int, limit: int) -> Exception:
+    return lengths_error(low, high, limit - 1)
+
+
+def _checked_lengths(b: Builder, node: Tensor, lengths: Tensor, x: Tensor) -> View:
+    b.require_shape("an RNN's lengths", lengths.sizes, x.sizes[:1])
+    given, call = b.integers(lengths), b.call()
+    checked = call.copy_of(given)
+    call.add("check_range", checked, x.sizes[0], x.sizes[1] + 1, _bad_lengths)
+    return checked
+
+
+def _rnn(b: Builder, node: Tensor, *inputs: Tensor) -> list[View]:
+    recurrence = _Recurrence(b, inputs, node.attrs, taped=("taped", node) in b.shared)
+    b.shared["recurrence", node] = recurrence
+    return recurrence.results
+
+
+def _rnn_gradient(b: Builder, node: Tensor, y: Tensor, *rest: Tensor) -> list[View]:
+    (dy, *dfinals), inputs = gradients_and_inputs(rest, node.attrs["mode"])
+    recurrence = b.shared.get(("recurrence", *y.inputs[:1]))
+    recurrence = recurrence or _Recurrence(b, inputs, node.attrs, taped=True)
+    return recurrence.backward(dy, dfinals, node.attrs["needs_dx"])
+
+
+RECURRENT: dict[str, Row] = {
+    "rnn": _rnn,
+    "rnn_gradient": _rnn_gradient,
+    "checked_lengths": _checked_lengths,
+}

@@ -1,0 +1,177 @@
+"""Giving each node of a program its calls."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nnops.engines.exact.plain import PLAIN
+from nnops.engines.exact.planner.arrays import COMPUTING, MOVING, Row, size_as_tensor
+from nnops.engines.exact.planner.builder import Builder
+from nnops.engines.exact.planner.calls import Buffer, Call, Repetition, View
+from nnops.engines.exact.planner.fusion import is_fusible
+from nnops.engines.exact.planner.products import PRODUCTS, finished_by_product
+from nnops.engines.exact.planner.recurrent import RECURRENT
+from nnops.errors import NNOpsError, OutOfRangeError, ShapeError
+from nnops.graph import Program, Spec, Tensor, apply, fill_shape, make_placeholder
+from nnops.graph.build import apply_sized
+from nnops.graph.registry import size_inputs
+from nnops.graph.sizes import Size
+
+_UNCHANGED = ("identity", "stop_gradient")
+_WIDE_AND_NARROW = (np.dtype(np.float64), np.dtype(np.float16))
+
+
+def supports(node: Tensor) -> bool:
+    if node.primitive in _ANY_DTYPE or node.primitive in ("size", "scan", *_UNCHANGED):
+        return True
+    if not _runs_in_kernel(node):
+        return node.primitive in PLAIN
+    return node.primitive in _ROWS or is_fusible(node)
+
+
+def _runs_in_kernel(node: Tensor) -> bool:
+    return not any(x.dtype in _WIDE_AND_NARROW for x in (node, *node.inputs))
+
+
+def prepared(program: Program, given: dict[Tensor, Tensor] | None = None) -> Program:
+    """Without the nodes that change nothing, which would only come between others in a chain."""
+
+    def simpler(node: Tensor, inputs: list[Tensor]) -> Tensor | None:
+        if node.primitive in _UNCHANGED:
+            return inputs[0]
+        if node.attrs.get("distribution") == "normal" and _runs_in_kernel(node):
+            return _normal(node, *inputs)
+        if node.primitive not in ("reshape", "broadcast_to"):
+            return None
+        new = apply(node.primitive, *inputs, **node.attrs)
+        return inputs[0] if new.sizes == inputs[0].sizes and new.shape == inputs[0].shape else new
+
+    return program.rewritten(simpler, given)
+
+
+def _normal(node: Tensor, key: Tensor, *dims: Tensor) -> Tensor:
+    sizes = fill_shape(node.attrs["shape"], dims)
+    pairs = apply_sized("random", key, [*sizes, 2], distribution="uniform", dtype="float32")
+    radius = apply("sqrt", -2 * apply("log", 1 - pairs[..., 0]))
+    return radius * apply("cos", 2 * math.pi * pairs[..., 1])
+
+
+def translate(b: Builder, program: Program) -> None:
+    """Plan every node, given the values of the inputs and variables."""
+    for node in program.nodes:
+        if node.primitive != "size":
+            b.readers.update(node.inputs)
+        if node.primitive == "rnn_gradient":
+            b.shared["taped", *node.inputs[0].inputs[:1]] = True
+    b.readers.update(program.results)
+    for node in program.nodes:
+        b.note_holder(node)
+        if node.inputs:
+            _translate_node(b, node)
+
+
+def _translate_node(b: Builder, node: Tensor) -> None:
+    if size_inputs(node):
+        b.load_sizes(node.sizes)
+        for size in node.sizes:
+            b.require_at_least(size, 0, "a size cannot be negative, got {}")
+    size = None if node.ndim or node.symbolic is None else node.symbolic.item()
+    if node.primitive == "size" or (isinstance(size, Size) and not size.from_data):
+        b.values[node] = size_as_tensor(b, node)
+    elif node.primitive == "scan":
+        b.values[node] = _scan(b, node)
+    elif node.primitive not in _ANY_DTYPE and not _runs_in_kernel(node):
+        b.values[node] = _on_host(b, node)
+    elif (finished := finished_by_product(b, node)) is not None:
+        b.values[node] = finished
+    elif is_fusible(node) or (
+        node.primitive == "broadcast_to" and b.fuser.spreads_a_row_value(node)
+    ):
+        b.fuser.add(node)
+    else:
+        b.values[node] = _ROWS[node.primitive](b, node, *node.inputs)
+
+
+def _scan(b: Builder, node: Tensor) -> list[View]:
+    count, sequences = node.attrs["carries"], node.attrs["sequences"]
+    views, call = list(map(b.view, node.inputs)), b.call()
+    steps, counter = views[count].sizes[0], Size.unknown()
+    step = steps - 1 - counter if node.attrs["reverse"] else counter
+    loop = Repetition(counter, steps, {}, [])
+
+    def aliased(view: View) -> View:
+        loop.aliases[buffer := Buffer(0)] = view
+        return View(buffer, view.dtype, view.sizes, view.strides)
+
+    finals = list(map(call.copy_of, views[:count]))
+    carries = list(map(aliased, finals))
+    for sequence in views[count : count + sequences]:
+        b.require_equal(sequence.sizes[0], steps, "a loop has sequences of {} and {} steps")
+    given = [*carries, *(aliased(x.at(step)) for x in views[count : count + sequences])]
+    given += views[count + sequences :]
+    # The body takes the sizes that it has here, with their identities.
+    inputs = [make_placeholder(Spec(view.sizes, view.dtype)) for view in given]
+    for inner, outer in list(zip(inputs, node.inputs, strict=True))[count + sequences :]:
+        inner.symbolic = outer.symbolic
+    body = node.attrs["body"]
+    body = prepared(body, dict(zip(body.inputs, inputs, strict=True)))
+    b.values.update(zip(inputs, given, strict=True))
+    translate(b, body)
+
+    def stored(target: View, source: View, what: str) -> Call:
+        b.require_shape(what, source.sizes, target.sizes)
+        (store := b.call()).copy(target, source)
+        return store
+
+    stacked = [call.new(*spec) for spec in (node.parts or ())[count:]]
+    for whole, y in zip(stacked, body.outputs[count:], strict=True):
+        loop.body.append(stored(aliased(whole.at(step)), b.view(y), "a loop's result"))
+    # Every new carry is complete, and in memory of its own, before the first is replaced.
+    new = [b.view(carry) for carry in body.outputs[:count]]
+    new = [b.call().copy_of(x) if x.buffer in loop.aliases else x for x in new]
+    loop.body += [x.buffer for x in new]
+    loop.body += [stored(*pair, "a loop's carry") for pair in zip(carries, new, strict=True)]
+    call.add("loop", loop)
+    if b.latest_load is not call.after:
+        b.latest_load = call
+    return [*finals, *stacked]
+
+
+def _on_host(b: Builder, node: Tensor) -> View | list[View]:
+    """NumPy computes in the dtypes that the kernel lacks."""
+    inputs, call = list(map(b.contiguous, node.inputs)), b.call()
+    outputs = [call.new(*spec) for spec in node.parts or [(node.sizes, node.dtype)]]
+    row = functools.partial(PLAIN[node.primitive], **node.attrs)
+    kinds = [(x.ndim, x.dtype) for x in node.inputs]
+    callback = functools.partial(_call_numpy, row, kinds, [y.dtype for y in outputs])
+    sizes = [size for view in inputs for size in view.sizes]
+    arrays = [n for view in (*inputs, *outputs) for n in (view, view.count * view.dtype.itemsize)]
+    call.add("host", callback, len(sizes), len(inputs), *sizes, *arrays)
+    return outputs if node.parts else outputs[0]
+
+
+def _call_numpy(
+    row: Row, kinds: Sequence[tuple[int, np.dtype]], dtypes: Sequence[np.dtype], *given: Any
+) -> list[np.ndarray]:
+    sizes, contents = iter(given), given[len(given) - len(kinds) :]
+    arrays = [
+        np.frombuffer(content, dtype).reshape([next(sizes) for _ in range(rank)])
+        for content, (rank, dtype) in zip(contents, kinds, strict=True)
+    ]
+    try:
+        with np.errstate(all="ignore"):
+            found = row(*arrays)
+    except NNOpsError:
+        raise
+    except (IndexError, ValueError) as error:
+        raise (OutOfRangeError if isinstance(error, IndexError) else ShapeError)(
+            str(error)
+        ) from error
+    return list(map(np.asarray, found if isinstance(found, list) else [found], dtypes))
+
+
+_ANY_DTYPE = {*MOVING, "checked_lengths"}
+_ROWS: dict[str, Row] = {**MOVING, **COMPUTING, **PRODUCTS, **RECURRENT}

@@ -1,0 +1,114 @@
+/* Running a planned program. */
+#include "program.h"
+
+static bool fail(Run *run, int64_t error, int64_t a, int64_t b)
+{
+    run->arguments.failure = (Failure){error, {a, b}};
+    return false;
+}
+
+static bool compute_size(Run *run, int opcode, int64_t *result, int64_t a, int64_t b)
+{
+    switch (opcode) {
+    case CONTROL_add: return !__builtin_add_overflow(a, b, result) || fail(run, NO_MEMORY, a, b);
+    case CONTROL_multiply:
+        return !__builtin_mul_overflow(a, b, result) || fail(run, NO_MEMORY, a, b);
+    case CONTROL_floor_divide:
+        if (!b)
+            return fail(run, DIVISION_BY_ZERO, a, b);
+        *result = floor_quotient(a, b);
+        return true;
+    case CONTROL_maximum: *result = MAX(a, b); return true;
+    case CONTROL_minimum: *result = MIN(a, b); return true;
+    case CONTROL_reshaped: *result = a == -1 ? b : a; return true;
+    default:
+        *result = a == 1 ? b : a;
+        return a == b || a == 1 || b == 1 || fail(run, BAD_SIZES, a, b);
+    }
+}
+
+static bool allocate(Run *run, const int32_t *operand, bool is_dry)
+{
+    int64_t *r = run->registers, bytes = r[operand[2]];
+    Buffer *buffer = run->buffers + r[operand[1]];
+    bool lasts = r[operand[3]];
+    if (bytes < 0 || bytes >> 48)
+        return fail(run, NO_MEMORY, bytes, 0);
+    buffer->span = lasts ? (Span){0} : reserve(&run->arena, bytes);
+    char *memory = NULL;
+    if (is_dry)
+        return true;
+    if (!lasts && buffer->span.offset + buffer->span.size <= run->arena.capacity)
+        memory = run->arena.memory + buffer->span.offset;
+    else if (!(memory = buffer->owned = allocate_floats(ceil_div(bytes, sizeof(float)))))
+        return fail(run, NO_MEMORY, bytes, 0);
+    r[operand[0]] = (intptr_t)memory;
+    return true;
+}
+
+static void release(Run *run, Buffer *buffer)
+{
+    give_back(&run->arena, buffer->span);
+    if (buffer->owned)
+        free(buffer->owned);
+    buffer->owned = NULL;
+}
+
+/* A dry run computes sizes and reserves memory. It takes each loop once, and stops at a size that
+ * depends on data. */
+INLINE void interpret(Run *run, const bool is_dry)
+{
+    int64_t *r = run->registers;
+    Arguments *arguments = &run->arguments;
+    arguments->registers = r;
+    arguments->failure.error = NO_FAILURE;
+    for (size_t at = 0; at < run->length && arguments->failure.error == NO_FAILURE;) {
+        const int32_t opcode = run->code[at], count = run->code[at + 1], *x = run->code + at + 2;
+        at += 2 + count;
+        switch (opcode) {
+        case CONTROL_add ... CONTROL_reshaped:
+            compute_size(run, opcode, r + x[0], r[x[1]], r[x[2]]);
+            break;
+        case CONTROL_load:
+            if (is_dry)
+                return;
+            r[x[0]] = r[x[2]] == 4 ? *(int32_t *)(intptr_t)r[x[1]] : *(int64_t *)(intptr_t)r[x[1]];
+            break;
+        case CONTROL_require_equal:
+        case CONTROL_require_at_least:
+            if (opcode == CONTROL_require_equal ? r[x[1]] != r[x[2]] : r[x[1]] < r[x[2]])
+                fail(run, r[x[0]], r[x[1]], r[x[2]]);
+            break;
+        case CONTROL_allocate: allocate(run, x, is_dry); break;
+        case CONTROL_release: release(run, run->buffers + r[x[0]]); break;
+        case CONTROL_loop:
+            r[x[0]] = 0;
+            at = r[x[1]] > 0 ? at : (size_t)r[x[2]];
+            break;
+        case CONTROL_next: at = !is_dry && ++r[x[0]] < r[x[1]] ? (size_t)r[x[2]] : at; break;
+        case CONTROL_commit:
+            if (!is_dry && !finish_watching())
+                fail(run, STOPPED, 0, 0);
+            break;
+        default:
+            if (is_dry)
+                break;
+            arguments->operand = x;
+            if (opcode != CONTROL_host)
+                ENTRIES[opcode - CONTROLS].run(arguments);
+            /* After an interrupt a kernel's results are garbage, which no later one may read. */
+            if ((opcode == CONTROL_host && !run->host(run, count)) || interrupted())
+                fail(run, STOPPED, 0, 0);
+        }
+    }
+}
+
+size_t measure(Run *run)
+{
+    interpret(run, true);
+    size_t peak = run->arena.peak;
+    run->arena.top = run->arena.peak = run->arena.gap_count = 0;
+    return run->arguments.failure.error == NO_FAILURE ? peak : 0;
+}
+
+void execute(Run *run) { interpret(run, false); }
