@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from nnops import files
-from nnops.archive.source import FOLDER_FILE, FOLDER_MANIFEST, is_archive
+from nnops.archive.source import FOLDER_FILE, FOLDER_MANIFEST, is_archive, is_text
 from nnops.errors import ArchiveExistsError, ArchiveWriteError, DTypeError
 
 Chunks = Sequence[memoryview]
@@ -37,7 +37,7 @@ def check_target(path: Path, as_folder: bool, override: bool) -> None:
 
 
 def write_stream(stream: BinaryIO, chunks: Chunks) -> None:
-    if isinstance(stream, io.TextIOBase) or getattr(stream, "encoding", None):
+    if is_text(stream):
         raise DTypeError("a file to save to must be opened in binary mode, 'wb'")
     if getattr(stream, "closed", False):
         raise ArchiveWriteError("cannot save to the open file: it has been closed")

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from nnops import kernels
 from nnops.archive import container, limits, pickled
 from nnops.archive import manifest as manifests
 from nnops.archive.rebuilding import check_parts, rebuild, rebuild_users_op
-from nnops.archive.source import explained
+from nnops.archive.source import Source, explained
 from nnops.archive.stored_roles import RoleReader
 from nnops.archive.witness import Witness
 from nnops.archive.writer import OPTIMIZERS, Omitted
@@ -19,14 +19,16 @@ from nnops.backend import initializers
 from nnops.backend.optimizers import Optimizer
 from nnops.backend.random import stream_start
 from nnops.errors import ArchiveError
-from nnops.graph import PRIMITIVES, Tensor, Variable
+from nnops.graph import PRIMITIVES, Spec, Tensor, Variable
 from nnops.graph.spec import covers
 from nnops.module import NNOps
 from nnops.module.codec import Decoder, decode_spec, expect, expect_each
 from nnops.module.parts import Parts
 from nnops.module.registry import BUILT_IN, BuiltIn
 from nnops.module.variants import TracedFunction
-from nnops.roles import RandomState, Weight
+from nnops.roles import RandomState, Role, Weight
+
+Initial = int | float | initializers.Initializer | None
 
 
 def check_requirements(manifest: dict[str, Any]) -> None:
@@ -41,20 +43,10 @@ def check_requirements(manifest: dict[str, Any]) -> None:
         raise ArchiveError(f"it needs {unknown[0]}, which this nnops lacks; upgrade nnops")
 
 
-class Stored(Protocol):
-    """A checked manifest and its tensors."""
-
-    manifest: dict[str, Any]
-
-    @property
-    def layout(self) -> Mapping[str, Any]:
-        """For each tensor, something with its `shape` and `dtype`."""
-
-    def tensor(self, key: str) -> np.ndarray: ...
-
-
 @dataclass
 class _Unwritten:
+    """A file that is about to be written, as much like a `Source` as a `Reader` needs."""
+
     manifest: dict[str, Any]
     layout: dict[str, np.ndarray]
 
@@ -64,14 +56,11 @@ class _Unwritten:
 
 def checked_chunks(text: bytes, tensors: dict[str, np.ndarray]) -> Sequence[memoryview]:
     """A file's bytes. It is loaded first, while the model is still there to be put right."""
-    try:
-        with explained():
-            unwritten = _Unwritten(manifests.loads(text), tensors)
-            if not holds_pickle(unwritten.manifest):  # unpickling may have effects of its own
-                Reader(unwritten).read(force=False)
+    with explained("save a file that would not load"):
+        unwritten = _Unwritten(manifests.loads(text), tensors)
+        if not holds_pickle(unwritten.manifest):  # unpickling may have effects of its own
+            Reader(unwritten).read(force=False)
         return container.chunks(text, tensors)
-    except ArchiveError as error:
-        raise ArchiveError(f"cannot save a file that would not load: {error}") from error.__cause__
 
 
 def _known(table: Mapping[str, BuiltIn], entry: dict[str, Any]) -> BuiltIn:
@@ -94,7 +83,10 @@ class Saved(NamedTuple):
 
 class Reader:
     def __init__(
-        self, source: Stored, allow_pickle: bool = False, classes: Iterable[type[NNOps]] = ()
+        self,
+        source: Source | _Unwritten,
+        allow_pickle: bool = False,
+        classes: Iterable[type[NNOps]] = (),
     ) -> None:
         self._source, self._allow_pickle = source, allow_pickle
         self._classes = {cls.__name__: cls for cls in classes}
@@ -149,7 +141,7 @@ class Reader:
             expect(entry["digest"], str, "the witness's digest"),
         )
 
-    def _check_pickle(self, written_by: Any) -> None:
+    def _check_pickle(self, written_by: object) -> None:
         if not self._allow_pickle:
             raise ArchiveError(
                 "it holds pickled code, which runs when loaded; "
@@ -195,11 +187,7 @@ class Reader:
     def _variable(self, entry: dict[str, Any]) -> Variable:
         spec, key = decode_spec(entry), entry["tensor"]
         roles = tuple(map(self._roles, expect(entry["roles"], list, "roles")))
-        initial = expect(
-            self.decode(entry["initial"]),
-            int | float | initializers.Initializer | None,
-            "an initializer",
-        )
+        initial = expect(self.decode(entry["initial"]), Initial, "an initializer")
         if key is None:
             if "structure_only" not in self._source.manifest["requires"]:
                 raise ArchiveError(f"the variable {entry['name']!r} has no value")
@@ -254,7 +242,7 @@ class Reader:
         return pickled.loads(self._source.tensor(self._claim(entry["tensor"])), uses.__getitem__)
 
 
-def _fresh_value(spec: Any, roles: Any, initial: Any) -> np.ndarray:
+def _fresh_value(spec: Spec, roles: Sequence[type[Role]], initial: Initial) -> np.ndarray:
     """A first value for a variable that was saved without one."""
     if RandomState in roles:
         return stream_start()
@@ -262,10 +250,5 @@ def _fresh_value(spec: Any, roles: Any, initial: Any) -> np.ndarray:
         is_weight = any(issubclass(role, Weight) for role in roles)
         initial = initializers.glorot_uniform if is_weight else 0.0
     shape = [size or 0 for size in spec.shape]
-    try:
-        with explained():
-            return initializers.draw(initial, shape, spec.dtype, "a variable")
-    except ArchiveError as error:
-        raise ArchiveError(
-            f"cannot initialize a loaded variable of shape {shape}: {error}"
-        ) from None
+    with explained(f"initialize a loaded variable of shape {shape}"):
+        return initializers.draw(initial, shape, spec.dtype, "a variable")

@@ -14,17 +14,15 @@ from nnops.module.loaded import Traced
 from nnops.module.parts import Parts
 from nnops.module.penalties import REGULARIZERS, as_regularizer
 from nnops.module.variants import TracedFunction
-from nnops.ops import Model
+from nnops.ops.model import Model, use_saved_parts
 
 
 def check_parts(parts: Parts) -> None:
     expect(parts.name, str, "an op's name")
     expect(parts.trainable, bool, "trainable")
-    for what, held, kind in (
-        ("params", parts.params, Tensor),
-        ("slots", parts.slots, NNOps | Variable),
-    ):
-        expect_each(list(expect(held, dict, f"an op's {what}").values()), kind, f"an op's {what}")
+    for what, kind in ("params", Tensor), ("slots", NNOps | Variable):
+        held = expect(getattr(parts, what), dict, f"an op's {what}")
+        expect_each(list(held.values()), kind, f"an op's {what}")
     for key in expect_each([*parts.params, *parts.slots], str, "an op's names"):
         if key.startswith("__") and key.endswith("__"):  # Python looks these up by itself
             raise ArchiveError(f"the op {parts.name!r} cannot hold anything as {key!r}")
@@ -76,7 +74,7 @@ def rebuild_users_op(
     try:
         op = cls._from_arguments(config | {key: defaults(cls).get(key) for key in omitted})
         if isinstance(op, Model):
-            op._swap_parts(parts)
+            use_saved_parts(op, parts)
         _restored(op, parts, regularizers)
         is_same = all(traces_as(op, variant) for variant in code.variants)
     except Exception as error:

@@ -6,9 +6,9 @@ import stat
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -34,9 +34,25 @@ def is_archive(path: Path) -> bool:
         return f'"{container.METADATA_KEY}":'.encode() in file.read(64)
 
 
+def is_text(stream: object) -> bool:
+    return isinstance(stream, io.TextIOBase) or bool(getattr(stream, "encoding", None))
+
+
 @contextmanager
-def explained() -> Iterator[None]:
-    """Whatever a bad file makes go wrong becomes an `ArchiveError`."""
+def explained(action: str) -> Iterator[None]:
+    """Whatever a bad file makes go wrong becomes one `ArchiveError`, "cannot `action`: why"."""
+    try:
+        with _as_archive_errors():
+            yield
+    except ArchiveError as error:
+        if getattr(error, "action", None) != action:
+            vars(error).update(action=action)
+            error.args = (f"cannot {action}: {error}",)
+        raise
+
+
+@contextmanager
+def _as_archive_errors() -> Iterator[None]:
     try:
         yield
     except (MissingPackageError, ArchiveError):
@@ -49,7 +65,7 @@ def explained() -> Iterator[None]:
         raise ArchiveError(f"it is not valid ({type(error).__name__}: {error!s:.300})") from error
 
 
-class Source:
+class Source(AbstractContextManager["Source"]):
     """An open archive with a checked manifest. Tensors are read, and checked, on request.
 
     A file stays open until `close`, or until the source is freed, so replacing it changes nothing.
@@ -60,8 +76,8 @@ class Source:
         self.close: Callable[[], Any] = self._held.clear
         is_stream = hasattr(path_or_data, "read")
         is_data = isinstance(path_or_data, bytes | bytearray | memoryview)
-        if is_stream:
-            _check_binary(path_or_data)
+        if is_stream and is_text(path_or_data):
+            raise DTypeError("a file to load must be opened in binary mode, 'rb'")
         self.label = "the data" if is_stream or is_data else str(as_path(path_or_data))
         try:
             with self.blamed():
@@ -73,23 +89,12 @@ class Source:
             self.close()
             raise
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()
 
-    @contextmanager
-    def blamed(self) -> Iterator[None]:
+    def blamed(self) -> AbstractContextManager[None]:
         """Any failure inside becomes one `ArchiveError` that names the file."""
-        try:
-            with explained():
-                yield
-        except ArchiveError as error:
-            if getattr(error, "source", None) != self.label:
-                vars(error).update(source=self.label)
-                error.args = (f"cannot load {self.label}: {error}",)
-            raise
+        return explained(f"load {self.label}")
 
     def tensor(self, key: str) -> np.ndarray:
         """The checked value, in memory of its own."""
@@ -150,11 +155,6 @@ class Source:
         self.close = weakref.finalize(self, file.close)
         self.close.atexit = False  # another exit handler may still need a value
         return _positional(file), os.fstat(file.fileno()).st_size
-
-
-def _check_binary(stream: Any) -> None:
-    if isinstance(stream, io.TextIOBase) or getattr(stream, "encoding", None):
-        raise DTypeError("a file to load must be opened in binary mode, 'rb'")
 
 
 def _in_memory(data: bytes) -> tuple[ReadAt, int]:

@@ -9,6 +9,8 @@ from nnops.errors import ArchiveError
 from nnops.module.codec import expect
 from nnops.roles import BUILT_IN, Role, StandIn
 
+Bases = tuple[type[Role], ...]
+
 
 def encode_role(role: type) -> Any:
     if BUILT_IN.get(role.__name__) is role:
@@ -20,7 +22,7 @@ class RoleReader:
     """Reads the roles of one file. Each of a user's makes a class, so their number is limited."""
 
     def __init__(self) -> None:
-        self._found: dict[tuple[str, tuple[type[Role], ...]], type[Role]] = {}
+        self._found: dict[tuple[str, Bases], type[Role]] = {}
 
     def __call__(self, data: Any) -> type[Role]:
         if isinstance(data, str):
@@ -34,7 +36,7 @@ class RoleReader:
         return self._found[key]
 
 
-def _users_role(name: str, bases: tuple[Any, ...]) -> type[Role]:
+def _users_role(name: str, bases: Bases) -> type[Role]:
     """The one class that this process has defined with that name and those bases, or a stand-in."""
     defined = [
         role
@@ -45,12 +47,12 @@ def _users_role(name: str, bases: tuple[Any, ...]) -> type[Role]:
     return defined[0] if len(defined) == 1 else stand_in(name, bases)
 
 
-def _role_bases(role: type) -> tuple[type[Role], ...]:
+def _role_bases(role: type) -> Bases:
     return tuple(base for base in role.__bases__ if issubclass(base, Role))
 
 
 @functools.lru_cache(maxsize=1024)
-def stand_in(name: str, bases: tuple[Any, ...]) -> Any:
+def stand_in(name: str, bases: Bases) -> Any:
     """A role in place of a user's class that this process has not defined."""
     return _StandInType(name, (*bases, StandIn), {})
 

@@ -10,7 +10,6 @@ import numpy as np
 from nnops.archive.source import Source, explained
 from nnops.cli.outline import Entry, joined, members, tag_of
 from nnops.cli.terminal import Report, brief, counted, say
-from nnops.errors import ArchiveError
 
 _SHOWN = 100
 _BLOCK = 2**20  # elements at a time, to keep the float64 copies small
@@ -19,13 +18,10 @@ _BLOCK = 2**20  # elements at a time, to keep the float64 copies small
 def diff(a: Path, b: Path) -> Report:
     with Source(a) as first, Source(b) as second:
         comparison = _Comparison(first, second)
-        try:
-            with explained():
-                comparison.compare("", first.manifest["root"], second.manifest["root"])
-                for key in ("extras", "witness", "training"):
-                    comparison.section(key)
-        except ArchiveError as error:
-            raise ArchiveError(f"cannot compare {a} and {b}: {error}") from None
+        with explained(f"compare {a} and {b}"):
+            comparison.compare("", first.manifest["root"], second.manifest["root"])
+            for key in ("extras", "witness", "training"):
+                comparison.section(key)
     found = list(comparison.found.values())
     return {"a": str(a), "b": str(b), "same": not found, "differences": found}
 

@@ -51,20 +51,6 @@ class Model(NNOps):
         """A subclass with its own `__init__` is described by that one's arguments instead."""
         return cls.__init__ is Model.__init__
 
-    def _swap_parts(self, saved: Parts) -> None:
-        """Make the graph use a file's ops and variables for those that `__init__` just made."""
-        own = Parts.of(self)
-        swaps: dict[int, Any] = {id(x): saved.slots.get(path, x) for path, x in own.slots.items()}
-        swaps |= zip(map(id, own.called), saved.called, strict=False)
-        swaps |= zip(map(id, own.attached), saved.attached, strict=False)
-        self.graph.steps = [
-            replace(step, op=swaps.get(id(step.op), step.op))
-            if isinstance(step, Call)
-            else swaps.get(id(step), step)
-            for step in self.graph.steps
-        ]
-        vars(self).pop("_symbolic", None)
-
     @classmethod
     def _from_arguments(cls, arguments: dict[str, Any]) -> Self:
         if not cls._is_described_by_graph():
@@ -118,3 +104,16 @@ class Model(NNOps):
 
     def __repr__(self) -> str:
         return f"Model({self.input_shape} -> {self.output_shape}, {len(self.children)} ops)"
+
+
+def use_saved_parts(model: Model, saved: Parts) -> None:
+    """Make the graph use a file's ops and variables for those that `__init__` just made."""
+    own = Parts.of(model)
+    swaps: dict[int, Any] = {id(x): saved.slots.get(path, x) for path, x in own.slots.items()}
+    swaps |= zip(map(id, own.called), saved.called, strict=False)
+    swaps |= zip(map(id, own.attached), saved.attached, strict=False)
+    model.graph.steps = [
+        replace(s, op=swaps.get(id(s.op), s.op)) if isinstance(s, Call) else swaps.get(id(s), s)
+        for s in model.graph.steps
+    ]
+    vars(model).pop("_symbolic", None)
