@@ -36,7 +36,7 @@ class RoleReader:
         return self._found[key]
 
 
-def _users_role(name: str, bases: Bases) -> type[Role]:
+def _users_role(name: str, bases: tuple[Any, ...]) -> type[Role]:
     """The one class that this process has defined with that name and those bases, or a stand-in."""
     defined = [
         role

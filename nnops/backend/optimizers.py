@@ -106,9 +106,7 @@ class Optimizer:
                 "give variables a role such as K.role.Weight, or list them"
             )
         clipped = self._clip(gradients(loss, trained))
-        rate = add_roles(
-            E.identity(self.lr), LearningRate
-        )  # so that the loop can find its schedule
+        rate = add_roles(E.identity(self.lr), LearningRate)  # so that the loop finds its schedule
         rules = functools.cache(lambda dtype: self._rule(cast(rate, dtype)))
         updates = Updates([(self.step, self.step + 1)])
         for parameter, gradient in zip(trained, clipped, strict=True):
@@ -117,9 +115,8 @@ class Optimizer:
         return updates
 
     def _clip(self, found: list[Tensor]) -> list[Tensor]:
-        self._norm = E.identity(
-            E.sqrt(R.sum(stack([R.sum(g * g) for g in found]))), "gradient_norm"
-        )
+        squares = stack([R.sum(g * g) for g in found])
+        self._norm = E.identity(E.sqrt(R.sum(squares)), "gradient_norm")
         if self.clipnorm:
             scale = self.clipnorm / E.maximum(self._norm, self.clipnorm)
             found = [g * cast(scale, g.dtype) for g in found]
@@ -138,9 +135,8 @@ class Optimizer:
         return {**vars(self), "_norm": None}
 
     def __repr__(self) -> str:
-        return (
-            f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in self.arguments.items())})"
-        )
+        arguments = ", ".join(f"{key}={value!r}" for key, value in self.arguments.items())
+        return f"{type(self).__name__}({arguments})"
 
 
 def _scalars(like: Tensor, *values: float) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """Penalties for `W_regularizer=` and its kin. Any function from a tensor to a scalar works too."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,11 +21,9 @@ class L1L2:
 
     def __post_init__(self) -> None:
         for key in ("l1", "l2"):
-            object.__setattr__(self, key, float(getattr(self, key)))
-            if not 0 <= getattr(self, key) < float("inf"):
-                raise ArgumentError(
-                    f"{key} must be finite and at least 0, got {getattr(self, key)}"
-                )
+            if not 0 <= (value := float(getattr(self, key))) < math.inf:
+                raise ArgumentError(f"{key} must be finite and at least 0, got {value}")
+            object.__setattr__(self, key, value)
 
     def __call__(self, x: Any) -> Tensor:
         x = as_float(x)

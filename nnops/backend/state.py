@@ -65,9 +65,8 @@ def computed(value: Any) -> Any:
 def variable(value: Any, dtype: Any = None, name: str | None = None, roles: Roles = ()) -> Variable:
     """A variable holding a copy of `value`. Floats become `floatX` unless `dtype` is given."""
     Tensor.on_tensorflow_use()
-    array = np.array(
-        as_array(computed(value), None if dtype is None else as_dtype(dtype)), order="C"
-    )
+    dtype = None if dtype is None else as_dtype(dtype)
+    array = np.array(as_array(computed(value), dtype), order="C")
     made = Variable(array, Spec(array.shape, array.dtype), scoped(name or "variable"))
     return add_roles(made, roles)
 

@@ -9,6 +9,7 @@ import inspect
 import math
 import operator
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -53,10 +54,8 @@ def _matmul(a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False
 
 
 def _shape(input: Any, out_type: Any = None) -> Any:
-    sizes = shapes.shape(input)
-    return (
-        shapes.stack([compose.cast(size, out_type or "int32") for size in sizes]) if sizes else None
-    )
+    sizes = [compose.cast(size, out_type or "int32") for size in shapes.shape(input)]
+    return shapes.stack(sizes) if sizes else None
 
 
 def _split(value: Any, num_or_size_splits: Any, axis: int = 0) -> Any:
@@ -73,6 +72,11 @@ def _one_operand(function: Row) -> Row:
 
 def _two_operands(function: Row) -> Row:
     return lambda x, y: function(x, y)
+
+
+def _namesakes(module: ModuleType, prefix: str, names: str) -> dict[str, Row]:
+    """The functions of `module` that TensorFlow has under the same names, after `prefix`."""
+    return {prefix + name: getattr(module, name) for name in names.split()}
 
 
 def _transpose(a: Any, perm: Any = None, conjugate: bool = False) -> Tensor:
@@ -119,24 +123,19 @@ def _pad(tensor: Any, paddings: Any, mode: str = "CONSTANT", constant_values: An
 
 
 def _sequence_mask(lengths: Any, maxlen: Any = None, dtype: Any = "bool") -> Tensor | None:
-    return (
-        None
-        if maxlen is None
-        else compose.cast(shapes.arange(maxlen) < shapes.expand_dims(lengths, -1), dtype)
-    )
+    if maxlen is None:
+        return None
+    return compose.cast(shapes.arange(maxlen) < shapes.expand_dims(lengths, -1), dtype)
 
 
 def _with_axis(function: Row) -> Row:
     return lambda logits, axis=None: function(logits, -1 if axis is None else axis)
 
 
-_ONE_OPERAND = {
-    **{f"math.{name}": getattr(E, name) for name in ("exp", "expm1", "log", "log1p", "sqrt")},
-    **{f"math.{name}": getattr(E, name) for name in ("rsqrt", "square", "sin", "cos", "erf")},
-    **{f"math.{name}": getattr(E, name) for name in ("tanh", "sigmoid", "abs", "sign", "floor")},
-    **{f"math.{name}": getattr(E, name) for name in ("ceil", "round", "negative", "logical_not")},
-    **{f"nn.{name}": getattr(E, name) for name in ("relu", "relu6", "elu", "selu", "silu")},
-    **{f"nn.{name}": getattr(E, name) for name in ("softplus", "softsign")},
+_ONE_OPERAND: dict[str, Row] = {
+    **_namesakes(E, "math.", "exp expm1 log log1p sqrt rsqrt square sin cos erf tanh sigmoid"),
+    **_namesakes(E, "math.", "abs sign floor ceil round negative logical_not"),
+    **_namesakes(E, "nn.", "relu relu6 elu selu silu softplus softsign"),
     "math.log_sigmoid": lambda x: -E.softplus(-x),
     "math.is_nan": E.isnan,
     "math.is_finite": E.isfinite,
@@ -146,20 +145,17 @@ _ONE_OPERAND = {
     "nn.l2_loss": lambda t: R.sum(E.square(t)) / 2,
 }
 _TWO_OPERANDS = {
-    **{name: getattr(E, name) for name in ("add", "subtract", "multiply", "maximum", "minimum")},
-    **{name: getattr(E, name) for name in ("equal", "not_equal", "less", "less_equal")},
-    **{
-        name: getattr(E, name) for name in ("greater", "greater_equal", "logical_and", "logical_or")
-    },
+    **_namesakes(E, "", "add subtract multiply maximum minimum logical_and logical_or"),
+    **_namesakes(E, "", "equal not_equal less less_equal greater greater_equal"),
     "math.squared_difference": lambda x, y: E.square(E.subtract(x, y)),
     "nn.bias_add": E.add,
 }
-_REDUCTIONS = {name: getattr(R, name) for name in ("sum", "mean", "max", "min", "logsumexp")}
+_REDUCTIONS = _namesakes(R, "reduce_", "sum mean max min logsumexp")
 
 _ROWS: dict[str, Row] = {
     **{name: _one_operand(f) for name, f in _ONE_OPERAND.items()},
     **{name: _two_operands(f) for name, f in _TWO_OPERANDS.items()},
-    **{f"reduce_{name}": _reduction(function) for name, function in _REDUCTIONS.items()},
+    **{name: _reduction(f) for name, f in _REDUCTIONS.items()},
     "math.reduce_variance": _reduction(R.var),
     "math.reduce_std": _reduction(R.std),
     "divide": lambda x, y: E.divide(x, y) if as_tensor(x).dtype.kind == "f" else None,
@@ -195,7 +191,7 @@ _ROWS: dict[str, Row] = {
     "squeeze": lambda input, axis=None: shapes.squeeze(input, axis),
     "concat": lambda values, axis: shapes.concatenate(values, axis),
     "stack": lambda values, axis=0: shapes.stack(values, axis),
-    "unstack": lambda value, *, axis=0: list(shapes.unstack(value, axis=axis)),
+    "unstack": lambda value, *, axis=0: shapes.unstack(value, axis),
     "sequence_mask": _sequence_mask,
     "reverse": lambda tensor, axis: shapes.flip(tensor, axis),
     "gather": _gather,

@@ -37,21 +37,18 @@ class Updates(list[Update]):
 
 def as_updates(updates: Any) -> list[Update]:
     """Checked `(variable, new value)` pairs from a dict, a pair, or nested lists of those."""
-    pairs: list[tuple[Any, Any]] = []
+    checked: dict[Variable, Tensor] = {}
     pending = [updates]
     while pending:
         item = pending.pop()
         if isinstance(item, Mapping):
             pending.extend(reversed(list(item.items())))
         elif isinstance(item, list | tuple) and len(item) == 2 and isinstance(item[0], Tensor):
-            pairs.append((item[0], item[1]))
+            variable, new = checked_update(*item)
+            if checked.setdefault(variable, new) is not new:
+                raise ArgumentError(f"{variable!r} is updated twice in one step")
         elif isinstance(item, Iterable) and not isinstance(item, Tensor | np.ndarray | str):
             pending.extend(reversed(list(item)))
         elif item is not None:
             raise DTypeError(f"updates are (variable, new value) pairs, got {item!r}")
-    checked: dict[Variable, Tensor] = {}
-    for target, value in pairs:
-        variable, new = checked_update(target, value)
-        if checked.setdefault(variable, new) is not new:
-            raise ArgumentError(f"{variable!r} is updated twice in one step")
     return list(checked.items())

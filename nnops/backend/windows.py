@@ -106,10 +106,8 @@ def conv_transpose(
         return _on_images("conv_transpose", x, kernel, padding=pad, **attrs)
 
     chosen = strides[0] - 1 if output_padding is None else output_padding
-    changes = []
-    for extra, span, stride in zip(
-        per_axis(chosen, x, "output_padding", low=0), spans, strides, strict=True
-    ):
+    extras, changes = per_axis(chosen, x, "output_padding", low=0), []
+    for extra, span, stride in zip(extras, spans, strides, strict=True):
         if extra >= stride:
             raise ArgumentError(f"output_padding {chosen} must be below the strides {strides}")
         size = extra + (span if pad == "valid" else 1)  # of the output for one input cell
@@ -133,11 +131,6 @@ def pool(
     """
     x = as_float(x)
     window = per_axis(pool_size, x, "pool_size")
-    return _on_images(
-        "pool",
-        x,
-        window=window,
-        strides=window if strides is None else per_axis(strides, x, "strides"),
-        padding=one_of(pad, POOL_PADS, "pad"),
-        mode=one_of(mode, POOL_MODES, "mode"),
-    )
+    strides = window if strides is None else per_axis(strides, x, "strides")
+    pad, mode = one_of(pad, POOL_PADS, "pad"), one_of(mode, POOL_MODES, "mode")
+    return _on_images("pool", x, window=window, strides=strides, padding=pad, mode=mode)

@@ -15,6 +15,13 @@ from nnops.graph.traversal import map_tensors, tensors_in
 from nnops.module import calling, first_input
 from nnops.ops import NNOps
 
+_FAULTS = {
+    "size": "uses the number of rows on",
+    "arange": "numbers the rows of",
+    "variable": "changes with each batch of",
+    "opaque": "may combine the rows of",
+}
+
 
 class Cut(NamedTuple):
     inputs: int  # the batch axis of every input
@@ -53,7 +60,8 @@ def find_cut(op: NNOps, specs: list[Spec], has_lengths: bool, given: int | None)
             outputs = [rows.axis[y] for y in rows.program.outputs]
             return Cut(axis, outputs, _index_check(op, rows) if rows.own_rows else None)
         if obstacle in rows.mixers:
-            reasons.append(f"its {label(obstacle)} {_fault(obstacle.primitive)} axis {axis}")
+            fault = _FAULTS.get(obstacle.primitive, "combines the rows of")
+            reasons.append(f"its {label(obstacle)} {fault} axis {axis}")
         else:
             position = rows.program.outputs.index(obstacle)
             reasons.append(f"its output {position} does not have one entry for each row")
@@ -71,15 +79,6 @@ def _index_check(op: NNOps, rows: Rows) -> Callable[[Sequence[np.ndarray]], None
             raise _refusal(op, "its take reads from other rows")
 
     return check
-
-
-def _fault(primitive: str) -> str:
-    return {
-        "size": "uses the number of rows on",
-        "arange": "numbers the rows of",
-        "variable": "changes with each batch of",
-        "opaque": "may combine the rows of",
-    }.get(primitive, "combines the rows of")
 
 
 def _refusal(op: NNOps, reason: str) -> ArgumentError:

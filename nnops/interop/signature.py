@@ -11,6 +11,7 @@ import numpy as np
 from nnops.errors import ArgumentError, DTypeError
 from nnops.graph import Program, Spec, Tensor, is_placeholder, items, lower, make_placeholder
 from nnops.graph.passes.rows import find_rows
+from nnops.graph.primitives.recurrent import states_and_lengths
 from nnops.graph.program import reapplied, rewrite
 from nnops.graph.spec import as_shape
 from nnops.graph.traversal import map_tensors, post_order, tensors_in, topological_order
@@ -45,10 +46,6 @@ def final_state_name(tensor: Tensor) -> str | None:
     if tensor.primitive == "item" and tensor.inputs[0].primitive == "rnn":
         return (None, "h", "c")[tensor.attrs["position"]]
     return None
-
-
-def state_count(rnn: Tensor) -> int:
-    return 2 if rnn.attrs["mode"] == "lstm" else 1
 
 
 def trace(op: NNOps, input_shape: Any, lengths: bool, states: bool) -> Signature:
@@ -153,9 +150,10 @@ def _expose_states(
     def fed(node: Tensor, operands: list[Tensor]) -> list[Tensor] | None:
         if node.primitive != "rnn":
             return None
-        for slot, stem in enumerate(("h0", "c0")[: state_count(node)], start=2):
-            if not _is_fed(operands[slot]):
-                rows, _, units = operands[slot].shape
+        states, _ = states_and_lengths(operands[2:], node.attrs["mode"])
+        for slot, stem, state in zip((2, 3), ("h0", "c0"), states, strict=False):
+            if not _is_fed(state):
+                rows, _, units = state.shape
                 operands[slot] = make_placeholder(Spec((rows, None, units), operands[0].dtype))
                 inputs[unique_name(stem, inputs)] = operands[slot]
         finals.append(items(reapplied(node, operands)))

@@ -96,17 +96,15 @@ def _most_general(op: Op, arguments: Arguments) -> Variant:
 
     def attempt(looser: Arguments) -> Variant | None:
         general = _trace_modes(op, looser)
-        agrees = _agrees(op, general.training, pinned.training, True)
-        return (
-            general if agrees and _agrees(op, general.deploying, pinned.deploying, False) else None
-        )
+        return general if all(_agrees(op, general, pinned, m) for m in (True, False)) else None
 
     with calling.trial():
         candidates = generalizing.loosenings(arguments, _FREE_AXES)
         return generalizing.most_general(attempt, candidates) or pinned
 
 
-def _agrees(op: Op, general: Trace, pinned: Trace, training: bool) -> bool:
+def _agrees(op: Op, wide: Variant, narrow: Variant, training: bool) -> bool:
+    general, pinned = (v.training if training else v.deploying for v in (wide, narrow))
     inputs = pinned.placeholders()
     with calling.entered(op, training):
         outputs = calling.replay(general, inputs)

@@ -93,9 +93,8 @@ def from_config(config: dict[str, Any], classes: Iterable[type[Op]] = ()) -> Any
     if not isinstance(config, dict) or "$op" not in config:
         raise ArgumentError("from_config takes the dict that an op's get_config() returns")
     known = {cls.__name__: cls for cls in _subclasses(Op)}
-    known |= {name: entry.cls for name, entry in BUILT_IN.items()} | {
-        c.__name__: c for c in classes
-    }
+    known |= {name: entry.cls for name, entry in BUILT_IN.items()}
+    known |= {cls.__name__: cls for cls in classes}
     labelled = {entry["$id"]: entry for entry in _entries(config) if "$id" in entry}
     made: dict[int, Any] = {}
 

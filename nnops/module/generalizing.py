@@ -67,8 +67,7 @@ def keeps_meaning(
 def _lowered(graph: Graph, sized: list[Tensor], training: bool) -> Trace:
     """The primitives that `graph` comes down to once its inputs have the sizes of `sized`."""
     program = lower(graph[0], tensors_in(graph[1]), training=training)
-    results = [*program.outputs, *(new for _, new in program.updates)]
-    return Trace.of(sized, calling.replay(Trace.of(program.inputs, results), sized))
+    return Trace.of(sized, calling.replay(Trace.of(program.inputs, program.results), sized))
 
 
 def same_bits(general: Graph, specific: Graph, training: bool) -> bool:
@@ -76,9 +75,8 @@ def same_bits(general: Graph, specific: Graph, training: bool) -> bool:
     generator, samples = np.random.default_rng(0), []
     for x in specific[0]:
         shape = [2 if size is None else size for size in x.shape]
-        drawn = (
-            generator.normal(size=shape) if x.dtype.kind == "f" else generator.integers(0, 2, shape)
-        )
+        is_float = x.dtype.kind == "f"
+        drawn = generator.normal(size=shape) if is_float else generator.integers(0, 2, shape)
         samples.append(np.asarray(drawn, x.dtype))
     a, b = (peek(x, tensors_in(y), samples, training)[1] for x, y in (general, specific))
     return [(x.shape, x.tobytes()) for x in a] == [(x.shape, x.tobytes()) for x in b]

@@ -1,8 +1,9 @@
 """An op's random stream, and its carried state. Roles mark both, so a trace needs no code."""
 
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from nnops import backend as K
 from nnops.backend.random import stream_start
@@ -23,13 +24,13 @@ def own_stream(op: Op, seed: int | None = None) -> Variable:
     return cast(Variable, config["random_state"])
 
 
-def reset(variables: list[Variable], rows: Any, place: str) -> None:
+def reset(variables: list[Variable], rows: ArrayLike | None, place: str) -> None:
     """Reset every carried state among `variables`, or none if `rows` does not fit one."""
     states = [variable for variable in variables if has_roles(variable, CarriedState)]
     K.set_value(states, [_after_reset(state, rows, place) for state in states])
 
 
-def _after_reset(state: Variable, rows: Any, place: str) -> np.ndarray:
+def _after_reset(state: Variable, rows: ArrayLike | None, place: str) -> np.ndarray:
     start = state.initial if isinstance(state.initial, int | float) else 0
     if rows is None:  # An axis of unknown size empties, so that any batch size may follow.
         return np.full([size or 0 for size in state.shape], start, state.dtype)

@@ -100,9 +100,8 @@ class Trace:
             elif is_placeholder(node):
                 raise ArgumentError(f"depends on {node!r}, which is not among its inputs")
             elif node.inputs:
-                steps.append(
-                    Apply(node.primitive, tuple(number[x] for x in node.inputs), dict(node.attrs))
-                )
+                operands = tuple(number[x] for x in node.inputs)
+                steps.append(Apply(node.primitive, operands, dict(node.attrs)))
             else:
                 steps.append(node)
             number[node] = count

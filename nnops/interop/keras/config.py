@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from nnops.graph.traversal import leaves, post_order
+
 Config = dict[str, Any]
 
 _WORD_BREAK = r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])"
@@ -66,10 +68,7 @@ def layer_name(layer: Config) -> str:
 
 
 def tensors_in(value: object) -> list[TensorRef]:
-    if isinstance(value, list | dict):
-        items = value.values() if isinstance(value, dict) else value
-        return [tensor for item in items for tensor in tensors_in(item)]
-    return [value] if isinstance(value, TensorRef) else []
+    return [leaf for leaf in leaves(value) if isinstance(leaf, TensorRef)]
 
 
 def calls_in(model: Config) -> tuple[list[TensorRef], list[Call], list[TensorRef]]:
@@ -101,25 +100,21 @@ def calls_in(model: Config) -> tuple[list[TensorRef], list[Call], list[TensorRef
             call -= first_call[name]
         return TensorRef(name, call if len(nodes[name]) > 1 else 0, output)
 
-    pending = {}
+    calls = {}
     for name, own in nodes.items():
         for index, node in enumerate(own):
             # Keras 2 lists the input tensors, and repeats the keywords in each.
             keywords = (ref[3] for ref in _references(node) if ref[3:])
             args = node["args"] if is_keras3 else node
             kwargs: Config = node["kwargs"] if is_keras3 else next(keywords, {})
-            pending[name, index] = Call(layers[name], index, parse(args), parse(kwargs))
-    calls: list[Call] = []
+            calls[name, index] = Call(layers[name], index, parse(args), parse(kwargs))
 
-    def schedule(key: tuple[str, int]) -> None:
-        if call := pending.pop(key, None):
-            for tensor in tensors_in([call.args, call.kwargs]):
-                schedule((tensor.layer, tensor.call))
-            calls.append(call)
+    def needs(call: Call) -> list[Call]:
+        keys = [(tensor.layer, tensor.call) for tensor in tensors_in([call.args, call.kwargs])]
+        return [calls[key] for key in keys if key in calls]
 
-    for key in list(pending):
-        schedule(key)
-    return tensors_in(parse(ends[0])), calls, tensors_in(parse(ends[1], is_output=True))
+    ordered = post_order(calls.values(), needs)
+    return tensors_in(parse(ends[0])), ordered, tensors_in(parse(ends[1], is_output=True))
 
 
 def _is_reference(value: Any) -> bool:

@@ -9,17 +9,8 @@ import numpy as np
 
 from nnops.errors import ArgumentError, IncompatibleWeightsError
 from nnops.interop.arrays import Arrays, natural_order
-from nnops.interop.rnn import (
-    Candidate,
-    Cell,
-    HintError,
-    Hints,
-    RNNStack,
-    cudnn,
-    layout,
-    refuse_extra,
-)
-from nnops.interop.rnn.stack import NO_FORWARD, PEEPHOLES, PROJECTION, RESET_BEFORE
+from nnops.interop.rnn import Candidate, Cell, HintError, Hints, RNNStack, cudnn, layout
+from nnops.interop.rnn.stack import NO_FORWARD, PEEPHOLES, PROJECTION, RESET_BEFORE, refuse_extra
 
 _SPELLINGS = {
     **dict.fromkeys(("kernel", "weights", "Linear/Matrix", "W_0"), "kernel"),

@@ -39,16 +39,15 @@ class Builder:
 
     def ops(self, op_type: str, count: int, *operands: Any, **attributes: Any) -> list[str]:
         """Add a node with `count` outputs."""
-        inputs = [
-            operand
-            if isinstance(operand, str)
-            else self.constant(operand, np.int64 if isinstance(operand, list | tuple) else None)
-            for operand in operands
-        ]
+        inputs = list(map(self._operand, operands))
         name = f"{op_type}_{next(self._serial)}"
         outputs = [f"{name}:{position}" for position in range(count)]
         self._nodes.append(self.onnx.helper.make_node(op_type, inputs, outputs, name, **attributes))
         return outputs
+
+    def _operand(self, value: Any) -> str:
+        dtype = np.int64 if isinstance(value, list | tuple) else None
+        return value if isinstance(value, str) else self.constant(value, dtype)
 
     def op(self, op_type: str, *operands: Any, **attributes: Any) -> str:
         return self.ops(op_type, 1, *operands, **attributes)[0]
@@ -83,13 +82,7 @@ class Builder:
     ) -> Any:
         """The `ModelProto`. Large constants go to `external`, a file name and its open file."""
         helper = self.onnx.helper
-        ports = (
-            [
-                helper.make_tensor_value_info(p.name, self.element_type(p.dtype), p.shape)
-                for p in side
-            ]
-            for side in (inputs, outputs)
-        )
+        ports = list(map(self._value_info, inputs)), list(map(self._value_info, outputs))
         model = helper.make_model(
             helper.make_graph(self._nodes, "nnops", *ports),
             opset_imports=[helper.make_opsetid("", OPSET)],
@@ -107,11 +100,12 @@ class Builder:
             location, file = external
             file.write(bytes(-file.tell() % _ALIGNMENT))
             tensor.data_location = tensor.EXTERNAL
-            for key, value in (
-                ("location", location),
-                ("offset", file.tell()),
-                ("length", array.nbytes),
-            ):
+            extent = {"location": location, "offset": file.tell(), "length": array.nbytes}
+            for key, value in extent.items():
                 tensor.external_data.add(key=key, value=str(value))
             file.write(np.ascontiguousarray(array).data)
         return model
+
+    def _value_info(self, port: Port) -> Any:
+        element_type = self.element_type(port.dtype)
+        return self.onnx.helper.make_tensor_value_info(port.name, element_type, port.shape)

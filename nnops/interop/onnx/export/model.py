@@ -10,10 +10,11 @@ from nnops import files
 from nnops.errors import ArgumentError, EngineError
 from nnops.graph import Tensor, Variable, constant_value, registry
 from nnops.graph.passes.decomposition import decompose
+from nnops.graph.primitives.recurrent import states_and_lengths
 from nnops.graph.traversal import post_order
 from nnops.interop.onnx.export.builder import Builder, Port
 from nnops.interop.onnx.export.table import TABLE
-from nnops.interop.signature import Signature, final_state_name, state_count, trace, unique_name
+from nnops.interop.signature import Signature, final_state_name, trace, unique_name
 from nnops.ops import NNOps
 
 # A protobuf message ends at 2 GiB, and the nodes need some of that.
@@ -63,9 +64,7 @@ def _translate(b: Builder, signature: Signature) -> tuple[list[Port], list[Port]
     updates: dict[Tensor, Tensor] = dict(program.updates)
     nodes = post_order(program.outputs, lambda n: [updates[n]] if n in updates else _operands(n))
     values: dict[Tensor, Any] = dict(zip(program.inputs, signature.inputs, strict=True))
-    inputs = [
-        Port(name, signature.axes[name], tensor.dtype) for tensor, name in list(values.items())
-    ]
+    inputs = [Port(name, signature.axes[name], tensor.dtype) for tensor, name in values.items()]
     results = dict(zip(signature.outputs, program.outputs, strict=True))
 
     # ONNX has no variables, so state comes in as an input with a default and leaves as an output.
@@ -106,7 +105,7 @@ def _operands(node: Tensor) -> Sequence[Tensor]:
     if node.primitive == "random":
         return node.inputs[1:]
     if node.primitive == "rnn":
-        states = node.inputs[2 : 2 + state_count(node)]
+        states, _ = states_and_lengths(node.inputs[2:], node.attrs["mode"])
         return [tensor for tensor in node.inputs if not (tensor in states and _is_zero(tensor))]
     return node.inputs
 

@@ -90,11 +90,10 @@ def _floor_divide(b: Builder, node: Tensor, x: str, y: str) -> str:
 
 
 def _reduction(op_type: str) -> Row:
-    return _widened(
-        lambda b, node, x: b.op(
-            op_type, x, node.attrs["axes"], keepdims=int(node.attrs["keepdims"])
-        )
-    )
+    def row(b: Builder, node: Tensor, x: str) -> str:
+        return b.op(op_type, x, node.attrs["axes"], keepdims=int(node.attrs["keepdims"]))
+
+    return _widened(row)
 
 
 def _cumsum(b: Builder, node: Tensor, x: str) -> str:

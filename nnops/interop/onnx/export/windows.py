@@ -55,10 +55,8 @@ def pool(b: Builder, node: Tensor, x: str) -> str:
 
 def _static_pads(node: Tensor, spans: Sequence[int]) -> list[int] | None:
     """ONNX's `pads`, or `None` where they depend on a size that is not yet known."""
-    padding, pairs = node.attrs["padding"], []
-    for size, span, stride in zip(
-        node.inputs[0].shape[1:3], spans, node.attrs["strides"], strict=True
-    ):
+    padding, strides, pairs = node.attrs["padding"], node.attrs["strides"], []
+    for size, span, stride in zip(node.inputs[0].shape[1:3], spans, strides, strict=True):
         if size is None and padding == "same" and stride > 1:
             return None
         pairs.append(geometry.window_padding(size or span, span, stride, padding))
@@ -74,7 +72,7 @@ def _dynamic_pads(b: Builder, node: Tensor, x: str, spans: Sequence[int]) -> str
 
 
 def _spans(node: Tensor) -> list[int]:
-    return list(map(geometry.dilated, node.inputs[1].shape[:2], node.attrs["dilation"]))
+    return geometry.spans(node.inputs[1].shape, node.attrs["dilation"])
 
 
 def _kernel(b: Builder, kernel: str) -> str:
