@@ -122,7 +122,7 @@ def _implies(held: type[Role], wanted: type[Role]) -> bool:
     return any(_same(ancestor, wanted) for ancestor in held.__mro__)
 
 
-def get_roles(variable: Any) -> tuple[type[Role], ...]:
+def get_roles(variable: object) -> tuple[type[Role], ...]:
     """The most specific roles that `variable` was given."""
     return getattr(variable, "roles", ())
 
@@ -143,7 +143,7 @@ def add_roles(variable: Any, roles: Roles) -> Any:
     return variable
 
 
-def has_roles(v: Any, roles: Roles, match_all: bool = False, exact: bool = False) -> bool:
+def has_roles(v: object, roles: Roles, match_all: bool = False, exact: bool = False) -> bool:
     """Whether `v` has any of `roles` (all, with `match_all`). `exact` ignores subclasses."""
     matches = _same if exact else _implies
     found = (any(matches(held, wanted) for held in get_roles(v)) for wanted in as_roles(roles))

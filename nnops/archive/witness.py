@@ -36,7 +36,7 @@ class Witness(NamedTuple):
         return cls(op, arguments, *observe(op, arguments))
 
 
-def _is_call(op: NNOps, sample: Any) -> bool:
+def _is_call(op: NNOps, sample: object) -> bool:
     """Whether `sample` is `{"X": input, keyword: value}`, and not a dict that is the input."""
     if not isinstance(sample, dict) or "X" not in sample:
         return False

@@ -21,21 +21,21 @@ __all__ = [
 ]
 
 
-def is_tensor(x: Any) -> bool:
+def is_tensor(x: object) -> bool:
     """Whether `x` is a symbolic tensor of any kind."""
     return isinstance(x, Tensor)
 
 
-def is_variable(x: Any) -> bool:
+def is_variable(x: object) -> bool:
     return isinstance(x, Variable)
 
 
-def is_trainable_variable(x: Any) -> bool:
+def is_trainable_variable(x: object) -> bool:
     """Whether `x` is a float variable that is neither frozen nor state."""
     return isinstance(x, Variable) and x.is_learned
 
 
-def is_operation(x: Any) -> bool:
+def is_operation(x: object) -> bool:
     """Whether `x` is computed from other tensors, or is a set of updates from an optimizer."""
     if isinstance(x, list) and x:
         return all(

@@ -55,7 +55,7 @@ def _listed(sizes: Any) -> list[Any]:
     return [sizes] if is_scalar else list(sizes)
 
 
-def _is_size(n: Any) -> bool:
+def _is_size(n: object) -> bool:
     return n.dtype.kind in "iu" if isinstance(n, Tensor) else is_integer(n) and n >= -1
 
 

@@ -14,13 +14,13 @@ from nnops.graph.spec import compatible
 assigning = threading.RLock()
 
 
-def checked_variable(value: Any, action: str) -> Variable:
+def checked_variable(value: object, action: str) -> Variable:
     if not isinstance(value, Variable):
         raise DTypeError(f"{action} needs a variable, got {value!r}")
     return value
 
 
-def checked_update(target: Any, value: Any) -> tuple[Variable, Tensor]:
+def checked_update(target: object, value: Any) -> tuple[Variable, Tensor]:
     """A variable, and its new value in its dtype."""
     variable = checked_variable(target, "an update")
     if isinstance(value, Tensor) and not np.can_cast(value.dtype, variable.dtype, "same_kind"):
@@ -35,7 +35,7 @@ class Updates(list[Update]):
     """An optimizer's step. Among a function's outputs it is assigned, and leaves a `None`."""
 
 
-def as_updates(updates: Any) -> list[Update]:
+def as_updates(updates: object) -> list[Update]:
     """Checked `(variable, new value)` pairs from a dict, a pair, or nested lists of those."""
     checked: dict[Variable, Tensor] = {}
     pending = [updates]

@@ -135,7 +135,7 @@ def try_out(op: Op, arguments: Arguments, training: bool | None) -> Graph:
         return tensors_in(arguments), evaluate(op, arguments[0], arguments[1], training)[0]
 
 
-def call(op: Op, args: Any, kwargs: dict[str, Any], training: bool | None) -> Any:
+def call(op: Op, args: Sequence[Any], kwargs: dict[str, Any], training: bool | None) -> Any:
     """Apply `op`, and mark its results so that a trace can find this call again."""
     outer = _frame()
     outputs, penalties = evaluate(op, args, kwargs, training)
@@ -156,7 +156,7 @@ def call(op: Op, args: Any, kwargs: dict[str, Any], training: bool | None) -> An
 
 
 def evaluate(
-    op: Op, args: Any, kwargs: dict[str, Any], training: bool | None
+    op: Op, args: Sequence[Any], kwargs: dict[str, Any], training: bool | None
 ) -> tuple[Any, Penalties]:
     """`op`'s outputs, and the activity penalties of it and of the ops that it called."""
     record = op._record
@@ -234,7 +234,7 @@ def _keep_graph(op: Op, arguments: Arguments, outputs: Any) -> None:
     record.past_calls = kept
 
 
-def _in_both_modes(frame: Frame, args: Any, kwargs: dict[str, Any]) -> Any:
+def _in_both_modes(frame: Frame, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Code that branches on the mode in Python is run for each, so either can be compiled."""
     if pinned_mode() is not None:
         return run_code(frame.op, args, kwargs)
@@ -265,7 +265,7 @@ def _in_both_modes(frame: Frame, args: Any, kwargs: dict[str, Any]) -> Any:
     return map_tensors(lambda tensor: apply("by_mode", tensor, next(deployed)), results[0])
 
 
-def run_code(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+def run_code(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """`_apply` itself, given the pinned mode if it asks for it."""
     started = next_serial()
     mode = {"training": pinned_mode()} if _takes_mode(op) else {}

@@ -20,7 +20,7 @@ from nnops.module.registry import BUILT_IN, entry_of
 from nnops.roles import BUILT_IN as BUILT_IN_ROLES
 
 
-def _is_plain(spec: Any) -> bool:
+def _is_plain(spec: object) -> bool:
     return spec is None or isinstance(spec, int | float | str | Initializer)
 
 

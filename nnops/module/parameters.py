@@ -135,7 +135,7 @@ def is_freezable(variable: Variable) -> bool:
     return not has_roles(variable, R.State) or has_roles(variable, R.BatchNormStatistic)
 
 
-def _check_name(op: Any, name: str) -> None:
+def _check_name(op: object, name: str) -> None:
     if not isinstance(op, Op):
         raise DTypeError(f"a parameter's owner must be an op, got {type(op).__name__}")
     if not isinstance(name, str) or not name:
@@ -144,7 +144,7 @@ def _check_name(op: Any, name: str) -> None:
         raise ArgumentError(f"cannot name a parameter {name!r}: the op uses that name itself")
 
 
-def _saved(op: Op, name: str, shape: Any) -> Tensor | None:
+def _saved(op: Op, name: str, shape: Sequence[int | None]) -> Tensor | None:
     """While `op` is being loaded, the parameter that the file holds. Nothing is allocated."""
     saved = op._record.saved_params
     if saved is None:

@@ -12,7 +12,7 @@ from nnops.module.registry import is_built_in
 _CONTAINER_DEPTH = 8
 
 
-def _held(value: Any, path: str, kind: type, depth: int = 0) -> Iterator[tuple[str, Any]]:
+def _held(value: object, path: str, kind: type, depth: int = 0) -> Iterator[tuple[str, Any]]:
     if isinstance(value, kind):
         yield path, value
     elif isinstance(value, list | tuple | dict) and depth < _CONTAINER_DEPTH:

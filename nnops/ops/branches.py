@@ -16,7 +16,7 @@ _MERGES = ("concat", "sum", "mean", "product", "max", "none")
 _KERAS_MERGES = {"ave": "mean", "mul": "product"}
 
 
-def checked_merge(mode: Any, what: str) -> str:
+def checked_merge(mode: object, what: str) -> str:
     mode = _KERAS_MERGES.get(mode, mode) if isinstance(mode, str) else mode
     return "none" if mode is None else validate.one_of(mode, _MERGES, what)
 

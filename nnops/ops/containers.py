@@ -33,7 +33,7 @@ class Container(NNOps):
         return op(X, **self._taken_by(op, kwargs))
 
 
-def as_ops(ops: Any) -> tuple[NNOps, ...]:
+def as_ops(ops: Iterable[OpLike] | OpLike) -> tuple[NNOps, ...]:
     if isinstance(ops, str) or not (isinstance(ops, Iterable) or callable(ops)):
         raise DTypeError(f"expected a list of ops and functions, got {ops!r}")
     return tuple(map(as_op, [ops] if callable(ops) else ops))

@@ -1,7 +1,6 @@
 """Ops that perturb their input in training, and pass it through otherwise."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from nnops import backend as K
 from nnops import validate
@@ -24,7 +23,7 @@ class _Random(NNOps):
         own_stream(self, self.seed)
 
 
-def _is_size(value: Any) -> bool:
+def _is_size(value: object) -> bool:
     return value is None or (validate.is_integer(value) and 0 < value < 2**63)
 
 

@@ -1,12 +1,13 @@
 """Ops that standardise their input, then scale and shift it."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from nnops import backend as K
 from nnops import roles, validate
 from nnops.errors import ShapeError
-from nnops.graph import Tensor
+from nnops.graph import Shape, Tensor
 from nnops.graph.compose import as_float
 from nnops.graph.mode import pinned_mode
 from nnops.graph.spec import as_axes, compatible
@@ -44,7 +45,7 @@ class _Normalization(NNOps):
         """The axes of the input along which the parameters vary."""
         raise NotImplementedError
 
-    def _sizes(self, shape: Any) -> tuple[Any, ...]:
+    def _sizes(self, shape: Shape) -> tuple[Any, ...]:
         return tuple(shape[axis] for axis in self._parameter_axes(len(shape)))
 
     def _create(self, scale: type[roles.Role], shift: type[roles.Role]) -> None:
@@ -104,7 +105,7 @@ class BatchNorm(_Normalization):
 
     def __init__(
         self,
-        axes: Any = "auto",
+        axes: int | Sequence[int] | str = "auto",
         activation: Activation = None,
         momentum: float = 0.99,
         epsilon: float = 1e-3,
@@ -166,7 +167,7 @@ class LayerNorm(_Normalization):
 
     def __init__(
         self,
-        axes: Any = -1,
+        axes: int | Sequence[int] = -1,
         activation: Activation = None,
         epsilon: float = 1e-3,
         gamma_init: Init | None = 1.0,

@@ -72,7 +72,7 @@ class Reshape(NNOps):
         return _reshape_back(self, {source: position for position, source in copied.items()})
 
 
-def _is_size(entry: Any) -> bool:
+def _is_size(entry: object) -> bool:
     if isinstance(entry, list | tuple):
         return len(entry) == 1 and validate.is_axis(entry[0])
     return entry is None or (validate.is_integer(entry) and (entry == -1 or 0 < entry < 2**63))
@@ -123,7 +123,7 @@ class Dimshuffle(NNOps):
         return Dimshuffle([pattern.index(i) if i in pattern else "x" for i in range(rank)])
 
 
-def _is_place(entry: Any) -> bool:
+def _is_place(entry: object) -> bool:
     return entry == "x" if isinstance(entry, str) else validate.is_axis(entry)
 
 

@@ -1,6 +1,5 @@
 """The `rnn` primitive as ONNX's own `LSTM`, `GRU` or `RNN`, a node to a layer."""
 
-
 import numpy as np
 
 from nnops import backend as K
