@@ -1,4 +1,4 @@
-"""Initial values. They come from NumPy and the seed, so they are the same on every engine.
+"""Initial values. A seed gives the same bits on every engine and platform.
 
 Each initializer is a function of the shape, so `W_init=K.initializers.he_normal` works; called
 without a shape it fixes its other arguments, as in `W_init=K.initializers.normal(std=0.1)`.
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from nnops import settings
+from nnops.backend import portable
 from nnops.backend.state import computed
 from nnops.errors import ArgumentError, ShapeError
 from nnops.graph.spec import as_array, as_dtype, as_shape, is_integer
@@ -103,6 +104,25 @@ def _generator(seed: int | None) -> np.random.RandomState:
     return settings.get_rng() if seed is None else np.random.RandomState(seed)
 
 
+def _uniform(shape: Sizes, low: float, high: float, seed: int | None) -> np.ndarray:
+    width = np.subtract(high, low, dtype=np.float64)
+    if not np.isfinite(width).all():
+        raise ArgumentError(f"a uniform draw needs finite limits, got {low} and {high}")
+    values = _generator(seed).random_sample(shape)
+    values *= width  # apart from the sum, which NumPy's own draw may fuse with it
+    values += low
+    return values
+
+
+def _normal(shape: Sizes, mean: float, std: float, seed: int | None) -> np.ndarray:
+    if np.any(np.less(std, 0)):
+        raise ArgumentError(f"a normal draw needs a deviation of at least 0, got {std}")
+    values = portable.standard_normal(_generator(seed), math.prod(shape)).reshape(shape)
+    values *= std
+    values += mean
+    return values
+
+
 def _fans(shape: Sizes) -> tuple[int, int]:
     """Inputs and outputs per unit, for a kernel `[*window, in, out]`."""
     if len(shape) < 2:
@@ -132,40 +152,40 @@ def uniform(
     shape: Sizes, low: float = -0.05, high: float = 0.05, seed: int | None = None
 ) -> np.ndarray:
     """Uniform on `[low, high)`."""
-    return _generator(seed).uniform(low, high, shape)
+    return _uniform(shape, low, high, seed)
 
 
 @_initializer
 def normal(
     shape: Sizes, mean: float = 0.0, std: float = 0.05, seed: int | None = None
 ) -> np.ndarray:
-    return _generator(seed).normal(mean, std, shape)
+    return _normal(shape, mean, std, seed)
 
 
 @_initializer
 def glorot_uniform(shape: Sizes, gain: float = 1.0, seed: int | None = None) -> np.ndarray:
     """Uniform with variance `2 * gain**2 / (fan_in + fan_out)`."""
     limit = gain * math.sqrt(6 / sum(_fans(shape)))
-    return _generator(seed).uniform(-limit, limit, shape)
+    return _uniform(shape, -limit, limit, seed)
 
 
 @_initializer
 def glorot_normal(shape: Sizes, gain: float = 1.0, seed: int | None = None) -> np.ndarray:
     """Normal with variance `2 * gain**2 / (fan_in + fan_out)`."""
-    return _generator(seed).normal(0, gain * math.sqrt(2 / sum(_fans(shape))), shape)
+    return _normal(shape, 0, gain * math.sqrt(2 / sum(_fans(shape))), seed)
 
 
 @_initializer
 def he_uniform(shape: Sizes, gain: float = 1.0, seed: int | None = None) -> np.ndarray:
     """Uniform with variance `2 * gain**2 / fan_in`."""
     limit = gain * math.sqrt(6 / _fans(shape)[0])
-    return _generator(seed).uniform(-limit, limit, shape)
+    return _uniform(shape, -limit, limit, seed)
 
 
 @_initializer
 def he_normal(shape: Sizes, gain: float = 1.0, seed: int | None = None) -> np.ndarray:
     """Normal with variance `2 * gain**2 / fan_in`."""
-    return _generator(seed).normal(0, gain * math.sqrt(2 / _fans(shape)[0]), shape)
+    return _normal(shape, 0, gain * math.sqrt(2 / _fans(shape)[0]), seed)
 
 
 @_initializer
@@ -174,9 +194,9 @@ def orthogonal(shape: Sizes, gain: float = 1.0, seed: int | None = None) -> np.n
     if len(shape) < 2:
         raise ShapeError(f"an orthogonal matrix needs at least two axes, got shape {shape}")
     rows, columns = math.prod(shape[:-1]), shape[-1]
-    q, r = np.linalg.qr(_generator(seed).normal(size=(max(rows, columns), min(rows, columns))))
-    q *= np.sign(np.diag(r))  # which makes the draw uniform over orthogonal matrices
-    return gain * (q if rows >= columns else q.T).reshape(shape)
+    vectors = _normal((max(rows, columns), min(rows, columns)), 0, 1, seed).T.copy()
+    portable.orthonormalize(vectors)
+    return gain * (vectors.T if rows >= columns else vectors).reshape(shape)
 
 
 def draw(spec: Any, shape: Sizes, dtype: np.dtype | None, what: str) -> np.ndarray:

@@ -1,13 +1,13 @@
 """Optimizers, written once as graph updates. Their state is held in variables."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from nnops.backend import elementwise as E
+from nnops.backend import portable
 from nnops.backend import reductions as R
 from nnops.backend.functions import gradients
 from nnops.backend.queries import ComputationGraph
@@ -216,7 +216,7 @@ class Adam(Optimizer):
         beta1, beta2, rest1, rest2 = _scalars(lr, *betas, *(1 - beta for beta in betas))
         steps = cast(self.step + 1, lr.dtype)
         # 1 - beta**t, in the form that stays accurate in float32 when beta is near 1.
-        bias1, bias2 = (-E.expm1(steps * (math.log(b) if b else -math.inf)) for b in betas)
+        bias1, bias2 = (-E.expm1(steps * portable.log(b)) for b in betas)
         rate, epsilon = lr * E.sqrt(bias2) / bias1, E.sqrt(bias2) * self.epsilon
 
         def rule(w: Variable, g: Tensor) -> Step:

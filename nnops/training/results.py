@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from nnops.backend import portable
 from nnops.backend.functions import Function
 from nnops.errors import DTypeError
 from nnops.graph import Tensor
@@ -96,7 +97,8 @@ class Totals:
             elif name in self._tensors and None not in self._tensors[name].shape:
                 weighted[name] = weighted.get(name, 0.0) + value.astype(np.float64) * rows
             else:
-                weighted[name] = weighted.get(name, 0.0) + float(value.mean(dtype=float)) * rows
+                mean = portable.total(np.ravel(value)) / value.size
+                weighted[name] = weighted.get(name, 0.0) + float(mean) * rows
 
     def results(self, names: Sequence[str]) -> Results:
         found = {name: total / self.rows for name, total in self.weighted.items()} | self.counts

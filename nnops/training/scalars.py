@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
+from nnops.backend import portable
 from nnops.backend.functions import Function
 from nnops.backend.measures import Mode, measure_of
 from nnops.graph import Tensor
@@ -19,6 +20,7 @@ _ARITHMETIC = ("add", "subtract", "multiply", "divide", "power", "negative", "ab
 _CHOICES = ("maximum", "minimum", "where", "equal", "less", "less_equal")
 _FORMULAS: dict[str, Callable[..., float]] = {
     **{name: getattr(np, name) for name in (*_RISING, *_ARITHMETIC, *_CHOICES)},
+    **{name: getattr(portable, name) for name in ("exp", "expm1", "log", "log1p", "power")},
     **dict.fromkeys(_UNCHANGED, lambda value: value),
     "not": np.logical_not,
 }
