@@ -7,10 +7,12 @@ Their requests are met between moves, where the whole run can be saved and taken
 import math
 from typing import NamedTuple
 
+from nnops import kernels
 from nnops.archive import deserialize
 from nnops.backend.functions import Function
 from nnops.backend.optimizers import Optimizer
 from nnops.errors import ArgumentError
+from nnops.graph.passes.gradients import has_gradients
 from nnops.roles import LearningRate, has_roles
 from nnops.training import generators, outline
 from nnops.training.callbacks import Hooks, NaNDetector
@@ -60,6 +62,8 @@ class Run:
         setters = (x for x in (*own, *rest, *hooks.callbacks) if isinstance(x, Optimizer | LRdecay))
         self._schedule = Schedule(steps, [*rates, *(x.lr for x in setters if x.lr is not None)])
         self._outline = outline.outline(steps if checkpoints.path else [], self.task.model)
+        compiled = [self.task._twin] if self.task._twin else steps
+        self._training_version = _training_version(compiled if checkpoints.path else [])
         self.state = State(variables, trained, self._schedule.variables)
         self._isolations = {task: Isolation(task.func, self.state, trained) for task in others}
         self._safe = Snapshot(0, self.state.read())
@@ -282,6 +286,7 @@ class Run:
             "callbacks": self.hooks.get_state(),
             "generators": generators.get_states(),
             "outline": self._outline,
+            "training_version": self._training_version,
             "mode": self._keeper and self._keeper.monitor.mode,
             "rates": self._schedule.get_state(self.state.variables),
             "paused": self.valid and self._isolations[self.valid].paused,
@@ -308,6 +313,8 @@ class Run:
             task.set_state(state, self.seed)
         generators.set_states(record["generators"])
         outline.report_changes(record.get("outline", self._outline), self._outline)
+        if record["train"]["step"]:
+            _warn_of_other_arithmetic(record.get("training_version"), self._training_version)
 
         def ours(values: Values) -> Values:
             pairs = zip(places, self.state.read(), strict=True)
@@ -330,6 +337,22 @@ class Run:
         # Should the run end here, its last file must still show the best weights.
         final = self.best.values if self.best and self.loop.allow_rollback else shown
         self._is_saved = self.state.are_alike(final, shown)
+
+
+def _training_version(steps: list[Function]) -> int | None:
+    """The version of the training arithmetic, if the steps take their gradients on `exact`."""
+    engines = {step.engine for step in steps if has_gradients(step.program())}
+    return kernels.TRAINING_VERSION if engines == {"exact"} else None
+
+
+def _warn_of_other_arithmetic(saved: int | None, now: int | None) -> None:
+    if now is not None and saved != now:
+        before = "on another engine or by release 1" if saved is None else f"under version {saved}"
+        warn(
+            f"the checkpoint was trained {before}, and this run uses version {now} of the exact "
+            "engine's training arithmetic; it goes on, but will not end on the bits of an unbroken "
+            "run. For those, resume with the nnops and the engine that wrote it"
+        )
 
 
 def _warn_of_hidden_means(task: Task) -> None:
