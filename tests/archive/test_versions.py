@@ -190,3 +190,12 @@ def test_every_argument_since_release_1_is_declared_as_added():
             if old := released.get(f"nnops.{module}.{name}"):
                 new = set(inspect.signature(entry.cls.__init__).parameters)
                 assert new - {p.strip("*").partition("=")[0] for p in old} <= set(entry.added)
+
+
+def test_an_op_has_every_upgrade_of_the_op_that_it_extends():
+    """Or a new version of `CudnnRNN` would read an old `LSTM`'s values with their new meaning."""
+    entries = BUILT_IN.values()
+    pairs = [(op, base) for op in entries for base in entries if base.cls in op.cls.__mro__[1:]]
+    assert pairs
+    for op, base in pairs:
+        assert set(op.upgrades) >= set(base.upgrades), op.cls
