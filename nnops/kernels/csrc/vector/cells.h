@@ -1,9 +1,10 @@
-/* cuDNN's step equations and their derivatives. Frozen: the forward ones.
+/* One time step of a recurrent layer, forwards and backwards.
  *
  * The states and the record are padded to whole groups of PANEL units, so the forward step needs
  * no partial vectors. Lanes past the last unit hold values that nothing reads.
  */
 #include "../rnn.h"
+#include "equations.h"
 
 /* Where unit j's first gate lies in a row of `a` or `q`, and how far apart its gates are. */
 INLINE size_t gate_column(size_t j, int gates) { return j / PANEL * PANEL * gates + j % PANEL; }
@@ -28,7 +29,7 @@ INLINE void step(const Mode mode, const Cell *cell)
             EACH_UNIT {
                 vec i = vec_sigmoid(A(0) + Q(0)), f = vec_sigmoid(A(1) + Q(1));
                 vec g = vec_tanh(A(2) + Q(2)), c_before = load(c + j);
-                store(c + j, fused(f, c_before, i * g));
+                store(c + j, lstm_memory(i, f, g, c_before));
                 if (saved) {
                     store(SLOT(0), i);
                     store(SLOT(1), f);
@@ -38,14 +39,14 @@ INLINE void step(const Mode mode, const Cell *cell)
             }
             EACH_UNIT {
                 vec o = vec_sigmoid(A(3) + Q(3));
-                store(h + j, o * vec_tanh(load(c + j)));
+                store(h + j, lstm_output(o, load(c + j)));
                 if (saved)
                     store(SLOT(3), o);
             }
         } else if (mode == GRU) {
             EACH_UNIT {
                 vec r = vec_sigmoid(A(0) + Q(0));
-                store(h + j, fused(r, Q(2), A(2)));
+                store(h + j, gru_reset(r, A(2), Q(2)));
                 if (saved) {
                     store(SLOT(0), r);
                     store(SLOT(3), Q(2));
@@ -53,7 +54,7 @@ INLINE void step(const Mode mode, const Cell *cell)
             }
             EACH_UNIT {
                 vec z = vec_sigmoid(A(1) + Q(1)), n = vec_tanh(load(h + j));
-                store(h + j, fused(z, load(h_before + j), (1 - z) * n));
+                store(h + j, gru_output(z, n, load(h_before + j)));
                 if (saved) {
                     store(SLOT(1), z);
                     store(SLOT(2), n);
@@ -71,50 +72,24 @@ INLINE void step(const Mode mode, const Cell *cell)
     }
 }
 
-/* Gradients decay towards denormals, which are slow. CPUs flush those in different ways, so the
- * code does it, and early enough that the products which follow rarely meet one. */
-INLINE vec flushed(vec x)
-{
-    return (vec)((bits)x & ~(bits)((vec)((bits)x & 0x7fffffffu) < 0x1p-90f));
-}
-
-/* Leaves in `dh` the part of the earlier state's gradient that does not pass through R. */
 INLINE void step_gradient(const Mode mode, const CellGradient *cell)
 {
     const size_t units = cell->units;
     const float *saved = cell->saved, *dy = cell->dy;
-    float *da = cell->da, *dq = cell->dq, *dc = cell->dc, *carried = cell->dh;
-#define PUT(to, gate, value) store_first((to) + (gate) * units + j, flushed(value), units - j)
+    float *da = cell->da, *dq = cell->dq, *dc = cell->dc, *dh = cell->dh;
     EACH_UNIT {
-        vec dh = load(carried + j) + load_first(dy + j, units - j);
-        if (mode == LSTM) {
-            vec i = load(SLOT(0)), f = load(SLOT(1)), g = load(SLOT(2)), o = load(SLOT(3));
-            vec c_before = load(SLOT(4)), squashed = vec_tanh(fused(f, c_before, i * g));
-            vec through = fused(dh * o, fused(-squashed, squashed, splat(1)), load(dc + j));
-            PUT(da, 0, through * (g * fused(-i, i, i)));
-            PUT(da, 1, through * (c_before * fused(-f, f, f)));
-            PUT(da, 2, through * (i * fused(-g, g, splat(1))));
-            PUT(da, 3, squashed * (dh * fused(-o, o, o)));
-            store(dc + j, flushed(through * f));
-        } else if (mode == GRU) {
-            vec r = load(SLOT(0)), z = load(SLOT(1)), n = load(SLOT(2));
-            vec dn = dh * (1 - z) * fused(-n, n, splat(1));
-            vec dr = dn * load(SLOT(3)) * fused(-r, r, r);
-            vec dz = dh * (load(SLOT(4)) - n) * fused(-z, z, z);
-            PUT(da, 0, dr);
-            PUT(da, 1, dz);
-            PUT(da, 2, dn);
-            PUT(dq, 0, dr);
-            PUT(dq, 1, dz);
-            PUT(dq, 2, dn * r);
-            store(carried + j, flushed(dh * z));
-        } else if (mode == RNN_TANH) {
-            PUT(da, 0, dh * fused(-load(SLOT(0)), load(SLOT(0)), splat(1)));
-        } else {
-            PUT(da, 0, choose((bits)(load(SLOT(0)) > 0), dh, splat(0)));
+        vec slots[5], by_a[4], by_q[4], carried = mode == LSTM ? load(dc + j) : splat(0);
+        UNROLL for (int slot = 0; slot < saved_slots(mode); slot++)
+            slots[slot] = load(SLOT(slot));
+        differentiate(mode, slots, load(dh + j) + load_first(dy + j, units - j), &carried, by_a, by_q);
+        UNROLL for (int gate = 0; gate < gate_count(mode); gate++) {
+            store_first(da + gate * units + j, by_a[gate], units - j);
+            if (mode == GRU)
+                store_first(dq + gate * units + j, by_q[gate], units - j);
         }
+        if (mode == LSTM || mode == GRU)
+            store((mode == LSTM ? dc : dh) + j, carried);
     }
-#undef PUT
 }
 
 #undef A
