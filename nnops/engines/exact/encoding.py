@@ -38,7 +38,7 @@ class _Encoder:
         self._constants: dict[int, int] = {}
         # What is computed within a loop is forgotten after it, since it may not have run.
         self._known: ChainMap[Hashable, int] = ChainMap()
-        self._slots: dict[Buffer, int] = {}
+        self._slots: dict[Step, int] = {}
         self._callbacks: list[Callable[..., Any]] = [_failure]
         self._arrays: list[np.ndarray] = []
         self._unchecked = list(plan.checks)
@@ -86,15 +86,20 @@ class _Encoder:
         for call, last_reads in order:
             if not isinstance(call, Call):
                 continue
+            done = [x for x in last_reads if x in self._slots and x not in kept]
             for buffer in call.writes:
+                spare = [x for x in call.overwrites.get(buffer, ()) if x in done]
+                if spare and buffer not in self._lasting:
+                    done.remove(old := spare[0])
+                    self._known[buffer], self._slots[buffer] = self._known[old], self._slots[old]
+                    continue
                 self._known[buffer], self._slots[buffer] = self._register(), len(self._slots)
                 details = self._slots[buffer], buffer.nbytes, buffer in self._lasting
                 self._emit("allocate", self._known[buffer], *map(self._size, details))
             for kernel, operands in call.instructions:
                 self._instruction(kernel, operands)
-            for step in [*last_reads, *(x for x in call.writes if x not in wanted)]:
-                if isinstance(step, Buffer) and step in self._slots and step not in kept:
-                    self._emit("release", self._size(self._slots[step]))
+            for step in [*done, *(x for x in call.writes if x not in wanted and x not in kept)]:
+                self._emit("release", self._size(self._slots[step]))
 
     def _instruction(self, kernel: str, operands: Sequence[Any]) -> None:
         if kernel == "loop":

@@ -7,8 +7,7 @@
 
 enum {
     WINDOWS_AT_ONCE = 96,
-    CACHED_MAP = 1 << 17,     /* the most floats of a feature map that is pooled as soon as it is made */
-    PARTIAL_FLOATS = 1 << 18, /* for the blocks of a kernel's gradient that wait to be added */
+    CACHED_MAP = 1 << 17, /* the most floats of a feature map that is pooled as soon as it is made */
 };
 
 typedef struct {
@@ -234,66 +233,33 @@ bool conv_transpose(const Windows *w, const float *features, const float *packed
     return true;
 }
 
-/* The kernel's gradient is a product whose terms are the windows. Its blocks are independent, so a
- * round of them is computed side by side, and then they are added in order. */
 typedef struct {
     Job job;
     const float *dy;
-    float *partial;
-    size_t size, scratch_size; /* floats in the gradient, and in a thread's scratch */
-    size_t first, count;       /* this round's blocks */
-} Round;
+} Gradient;
 
-static void multiply_block(void *context, size_t index, int worker)
+static void multiply_windows(const void *context, size_t first, size_t count, float *scratch,
+                             float *result)
 {
-    const Round *round = context;
-    const Job *job = &round->job;
-    const Windows *w = &job->shape;
-    const size_t first = (round->first + index) * SUM_BLOCK;
-    const size_t count = MIN(SUM_BLOCK, window_count(w) - first);
-    float *flat = job->scratch + worker * round->scratch_size;
-    float *packed = flat + SUM_BLOCK * job->stride;
-    flatten(job, first, count, flat);
-    pack(round->dy + first * w->filters, w->filters, count, w->filters, packed);
-    isa->multiply_transposed(&(Product){.a = flat, .a_stride = job->stride, .packed = packed,
-                                        .c = round->partial + index * round->size,
-                                        .c_stride = w->filters, .rows = window_size(w),
-                                        .depth = count, .columns = w->filters});
+    const Gradient *g = context;
+    const Windows *w = &g->job.shape;
+    float *packed = scratch + SUM_BLOCK * g->job.stride;
+    flatten(&g->job, first, count, scratch);
+    pack(g->dy + first * w->filters, w->filters, count, w->filters, packed);
+    isa->multiply_transposed(&(Product){.a = scratch, .a_stride = g->job.stride, .packed = packed,
+                                        .c = result, .c_stride = w->filters,
+                                        .rows = window_size(w), .depth = count,
+                                        .columns = w->filters});
 }
 
-static void add_blocks(void *context, size_t index, int worker)
-{
-    const Round *round = context;
-    const size_t left = index * SUM_BLOCK * PANEL, run = MIN(SUM_BLOCK * PANEL, round->size - left);
-    const size_t skipped = !round->first; /* the first block starts the total */
-    if (skipped)
-        memcpy(round->job.to + left, round->partial + left, run * sizeof(float));
-    isa->add_runs(round->partial + skipped * round->size + left, round->size, round->job.to + left,
-                  0, round->count - skipped, run);
-}
-
+/* A product whose terms are the windows. */
 bool conv_kernel_gradient(const Windows *w, const float *image, const float *dy, float *gradient,
                           int threads)
 {
-    const size_t blocks = ceil_div(window_count(w), SUM_BLOCK);
-    Round round = {{.shape = *w, .from = image, .to = gradient}, dy};
-    round.size = window_size(w) * w->filters;
-    if (!blocks) {
-        clear(gradient, round.size);
-        return true;
-    }
-    threads = (int)MIN((size_t)threads_for(w, threads), blocks);
-    const size_t at_once = MIN(blocks, round_up(ceil_div(PARTIAL_FLOATS, round.size), threads));
-    round.job.stride = padded_stride(window_size(w) + PANEL);
-    round.scratch_size = SUM_BLOCK * round.job.stride + packed_size(SUM_BLOCK, w->filters);
-    if (!(round.job.scratch = allocate_floats(threads * round.scratch_size + at_once * round.size)))
-        return false;
-    round.partial = round.job.scratch + threads * round.scratch_size;
-    for (; round.first < blocks && !interrupted(); round.first += at_once) {
-        round.count = MIN(at_once, blocks - round.first);
-        parallel(threads, round.count, multiply_block, &round);
-        parallel(threads, ceil_div(round.size, SUM_BLOCK * PANEL), add_blocks, &round);
-    }
-    free(round.job.scratch);
-    return true;
+    const Gradient g = {{.shape = *w, .from = image, .stride = padded_stride(window_size(w) + PANEL)}, dy};
+    const DeepProduct product = {
+        .block = multiply_windows, .context = &g, .depth = window_count(w),
+        .c = gradient, .size = window_size(w) * w->filters,
+        .scratch_size = SUM_BLOCK * g.job.stride + packed_size(SUM_BLOCK, w->filters)};
+    return multiply_by_blocks(&product, threads_for(w, threads));
 }

@@ -243,6 +243,17 @@ void matmul(Matrix a, const float *packed, float *c, size_t columns, Finish, int
 /* `batch` has the strides of `a` and `b` along the leading axes, and then one axis of size 1. */
 bool batched_matmul(Layout *batch, Matrix a, Matrix b, float *c, int threads);
 
+/* A product with many terms and few outputs, as a weight's gradient has. `block` gives all `size`
+ * outputs for the terms [first, first + count). */
+typedef struct {
+    void (*block)(const void *context, size_t first, size_t count, float *scratch, float *result);
+    const void *context;
+    float *c;
+    size_t depth, size, scratch_size;
+} DeepProduct;
+
+bool multiply_by_blocks(const DeepProduct *, int threads);
+
 void canonicalize_nans(float *x, size_t count, int threads);
 
 #define EACH_REDUCTION(X) X(sum) X(blocked_sum) X(max) X(min) X(argmax) X(cumsum) X(reverse_cumsum)

@@ -54,6 +54,56 @@ void matmul(Matrix a, const float *packed, float *c, size_t columns, Finish fini
     parallel(threads, ceil_div(rows, blocks.height) * blocks.across, multiply_block, &blocks);
 }
 
+enum { PARTIAL_FLOATS = 1 << 18, RUN = 4096 };
+
+/* The blocks of a sum are independent, so some are computed side by side, and then added in order. */
+typedef struct {
+    const DeepProduct *p;
+    float *scratch, *partial;
+    size_t first, count;
+} Round;
+
+static void compute_block(void *context, size_t index, int worker)
+{
+    const Round *round = context;
+    const DeepProduct *p = round->p;
+    const size_t first = (round->first + index) * SUM_BLOCK;
+    p->block(p->context, first, MIN(SUM_BLOCK, p->depth - first),
+             round->scratch + worker * p->scratch_size,
+             first ? round->partial + index * p->size : p->c);
+}
+
+static void add_blocks(void *context, size_t index, int worker)
+{
+    const Round *round = context;
+    const size_t size = round->p->size, left = index * RUN, skipped = !round->first;
+    isa->add_runs(round->partial + skipped * size + left, size, round->p->c + left, 0,
+                  round->count - skipped, MIN(RUN, size - left));
+}
+
+bool multiply_by_blocks(const DeepProduct *p, int threads)
+{
+    const size_t blocks = ceil_div(p->depth, SUM_BLOCK);
+    if (!blocks || !p->size) {
+        clear(p->c, p->size);
+        return true;
+    }
+    threads = (int)MIN((size_t)threads, blocks);
+    const size_t at_once = MIN(blocks, round_up(ceil_div(PARTIAL_FLOATS, p->size), threads));
+    Round round = {p, allocate_floats(threads * p->scratch_size + at_once * p->size)};
+    if (!round.scratch)
+        return false;
+    round.partial = round.scratch + threads * p->scratch_size;
+    for (; round.first < blocks && !interrupted(); round.first += at_once) {
+        round.count = MIN(at_once, blocks - round.first);
+        parallel(threads, round.count, compute_block, &round);
+        parallel(useful_threads(threads, 8.0 * round.count * p->size), ceil_div(p->size, RUN),
+                 add_blocks, &round);
+    }
+    free(round.scratch);
+    return true;
+}
+
 typedef struct {
     const Layout *batch;
     Matrix a, b;
@@ -72,12 +122,38 @@ static void multiply_pair(void *context, size_t index, int worker)
     matmul(a, packed, job->c + index * a.rows * b.columns, b.columns, (Finish){0}, job->threads);
 }
 
+static Matrix rows_of(Matrix m, size_t first, size_t count)
+{
+    return (Matrix){m.at + first * (m.is_transposed ? 1 : m.stride), count, m.columns, m.stride,
+                    m.is_transposed};
+}
+
+static Matrix transposed(Matrix m)
+{
+    return (Matrix){m.at, m.columns, m.rows, m.stride, !m.is_transposed};
+}
+
+static void multiply_terms(const void *context, size_t first, size_t count, float *packed, float *c)
+{
+    const Batch *job = context;
+    pack_matrix(rows_of(job->b, first, count), packed, 1);
+    matmul(transposed(rows_of(transposed(job->a), first, count)), packed, c, job->b.columns,
+           (Finish){0}, 1);
+}
+
 bool batched_matmul(Layout *batch, Matrix a, Matrix b, float *c, int threads)
 {
     const size_t count = simplify(batch, true);
     if (!count || !a.rows || !b.columns)
         return true;
     threads = useful_threads(threads, count * work_of(a.rows, b.rows, b.columns));
+    /* A thread that takes whole blocks of terms reads rows that it has probably just written. */
+    const size_t blocks = ceil_div(b.rows, SUM_BLOCK), size = a.rows * b.columns;
+    if (count == 1 && size <= PARTIAL_FLOATS && b.rows > SUM_BLOCK &&
+        (blocks >= 4 * (size_t)threads || b.rows % (threads * SUM_BLOCK) == 0))
+        return multiply_by_blocks(&(DeepProduct){multiply_terms, &(Batch){batch, a, b}, c, b.rows,
+                                                 size, packed_size(SUM_BLOCK, b.columns)},
+                                  threads);
     const bool are_many = count >= 4 * (size_t)threads || count % threads == 0;
     Batch job = {batch, a, b, c, .threads = are_many ? 1 : threads};
     threads = are_many ? threads : 1;

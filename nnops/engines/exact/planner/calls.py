@@ -119,6 +119,8 @@ class Call:
     after: "Call | None" = None  # the latest to read a size from data, which this may rely on
     instructions: list[Instruction] = field(default_factory=list)
     writes: list[Buffer] = field(default_factory=list)
+    # For some of those, the buffers whose memory they may take over if nothing later reads them.
+    overwrites: dict[Buffer, list[Buffer]] = field(default_factory=dict)
 
     def add(self, kernel: str, *operands: Any) -> None:
         self.instructions.append(Instruction(kernel, list(operands)))

@@ -6,13 +6,13 @@ are until something outside them reads one of their values. So no chain can depe
 
 from collections import ChainMap
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from nnops import kernels
-from nnops.engines.exact.planner.calls import Call, View
+from nnops.engines.exact.planner.calls import Buffer, Call, View
 from nnops.graph import Tensor
 from nnops.graph.sizes import Dim
 from nnops.graph.traversal import post_order
@@ -194,6 +194,7 @@ def emit(
     table, slots = _with_slots(links)
     cost = sum(_COSTS.get(x.operation.removeprefix("int_"), 4) for x in links if not x.per_row)
     outputs = [ChainMap(dict(in_place or {}), chain.outputs)[node] for node in chain.outputs]
+    chain.call.overwrites = _overwritable(links, inputs, outputs)
     chain.call.instructions.clear()
     chain.call.add(
         "fused",
@@ -202,6 +203,30 @@ def emit(
         *(stride for view in inputs for stride in view.strides),
     )
     return slots
+
+
+def _overwritable(
+    links: Sequence[_Link], inputs: Sequence[View], outputs: Sequence[View]
+) -> dict[Buffer, list[Buffer]]:
+    """For each output, the inputs of its layout whose elements have all been read by then."""
+    sources = {at: inputs[x.operands[0]] for at, x in enumerate(links) if x.operation == "load"}
+    read_until: dict[Buffer, int] = {}
+    for at, link in enumerate(links):
+        for x in link.operands if at not in sources else ():
+            if x in sources:  # log_softmax reads its input again after it has started to write
+                read_until[sources[x].buffer] = at + (link.operation == "log_softmax")
+    found = {}
+    for at, link in enumerate(links):
+        if link.output >= 0 and not link.per_row:
+            y = outputs[link.output]
+            found[y.buffer] = [
+                buffer
+                for buffer, last in read_until.items()
+                if last <= at
+                and buffer.nbytes == y.buffer.nbytes
+                and all(x == replace(y, buffer=buffer) for x in inputs if x.buffer is buffer)
+            ]
+    return found
 
 
 def _operation(node: Tensor) -> str:

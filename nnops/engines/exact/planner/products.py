@@ -37,7 +37,9 @@ def _packed(b: Builder, view: View) -> View:
 def _matmul(b: Builder, node: Tensor, left: Tensor, right: Tensor) -> View:
     depth, columns = left.sizes[-1], right.sizes[-1]
     b.require_equal(depth, right.sizes[-2], "cannot multiply {} columns by {} rows")
-    if right.ndim == 2:
+    # A weight's gradient is a product of two new matrices, so no packing is worth keeping.
+    is_gradient = left.ndim == 2 and left.primitive == "transpose" and right.inputs
+    if right.ndim == 2 and not is_gradient:
         _, rows = _matrix(b, b.reshaped(b.view(left), [math.prod(left.sizes[:-1]), depth]))
         packed, call = _packed(b, b.view(right)), b.call()
         call.add("matmul", y := call.new(node.sizes), packed, columns, *rows, 0, False)

@@ -134,12 +134,32 @@ static void along_rows(const Link *link, const char *x, char *y, Place place)
 #define ON_VECTORS(name) \
     case DO_##name: map_vectors(DO_##name, x, (float *)y, count); break;
 
+/* The memory that the next tile will read and write. While a long chain works in the first-level
+ * cache the processor sees nothing to fetch ahead, so each link asks for a share of it. */
+typedef struct {
+    const char *starts[2 * MAX_OPERANDS];
+    size_t count, done, bytes, share;
+} Ahead;
+
+INLINE void fetch_ahead(Ahead *ahead)
+{
+    const size_t end = MIN(ahead->done + ahead->share, ahead->bytes);
+    for (size_t i = 0; i < ahead->count; i++)
+        for (size_t at = ahead->done; at < end; at += 64)
+            __builtin_prefetch(ahead->starts[i] + at, 0, 2);
+    ahead->done = end;
+}
+
 /* Returns false for a division of integers by zero. */
 static bool run_tiles(const Tiles *tiles, size_t first, size_t last, char *scratch)
 {
     const Chain *chain = tiles->chain;
     char *spare = scratch + chain->slots * tiles->slot_bytes;
     Values values[MAX_LINKS];
+    Ahead ahead;
+    ahead.count = 0;
+    ahead.bytes = MIN(tiles->height * tiles->width, TILE) * sizeof(float);
+    ahead.share = round_up(ceil_div(ahead.bytes, MAX(1, chain->length - chain->layout.operands)), 64);
     for (size_t tile = first, tally = 0; tile < last; tile++) {
         Place place = {.top = tile / tiles->across * tiles->height,
                        .left = tile % tiles->across * tiles->width};
@@ -155,6 +175,7 @@ static bool run_tiles(const Tiles *tiles, size_t first, size_t last, char *scrat
                     values[at] = load_tile(chain, link, place, y);
                 continue;
             }
+            fetch_ahead(&ahead);
             size_t count = link->per_row ? place.height : place.height * place.width;
             if (link->output >= 0)
                 y = chain->outputs[link->output] +
@@ -192,6 +213,14 @@ static bool run_tiles(const Tiles *tiles, size_t first, size_t last, char *scrat
                 if (!map_scalars(link->operation, link->type, x, y, count))
                     return false;
             }
+        }
+        ahead.count = ahead.done = 0;
+        for (size_t at = 0; at < chain->length && tile + 2 < last; at++) {
+            const Link *link = chain->links + at;
+            const bool is_input = link->operation == DO_load && !tiles->is_constant[link->operands[0]] &&
+                                  values[at].at != scratch + link->slot * tiles->slot_bytes;
+            if (link->type == TYPE_float32 && !link->per_row && (is_input || link->output >= 0))
+                ahead.starts[ahead.count++] = (const char *)values[at].at + 2 * ahead.bytes;
         }
     }
     return true;

@@ -73,11 +73,16 @@ static const double ERF_FIT[ERF_TERMS] = {
     9.735199665009333e-05};
 
 INLINE double erf_argument(double x) { return x * x * 0.125 - 1; }
-INLINE double erf_from_ratio(double x, double ratio) { return x > 4 ? 1 : x < -4 ? -1 : x * ratio; }
+
+INLINE float erf_from_ratio(float x, double ratio)
+{
+    const float inside = (float)(x * ratio);
+    return x > 4 ? 1 : x < -4 ? -1 : inside;
+}
 
 INLINE double wide_erf(double x)
 {
-    return erf_from_ratio(x, horner(erf_argument(x), ERF_FIT, ERF_TERMS));
+    return erf_from_ratio((float)x, horner(erf_argument(x), ERF_FIT, ERF_TERMS));
 }
 
 /* Takes the multiples of 4 out of a count of quarter turns, exactly. The rest is in [-2, 2]. */

@@ -30,25 +30,31 @@ INLINE void map_vectors(const Operation operation, const Values *x, float *y, si
     }
 }
 
-/* Many chains side by side, since one polynomial alone keeps the processor waiting. */
+/* Many vectors side by side, since one polynomial alone keeps the processor waiting. */
 INLINE void map_erf(const float *x, float *y, size_t count)
 {
-    enum { AT_ONCE = 3 * LANES };
-    size_t done = 0;
-    for (; done + AT_ONCE <= count; done += AT_ONCE) {
-        double squares[AT_ONCE], ratios[AT_ONCE];
-        for (int i = 0; i < AT_ONCE; i++) {
-            squares[i] = erf_argument(x[done + i]);
-            ratios[i] = ERF_FIT[ERF_TERMS - 1];
+    enum { VECTORS = 8, AT_ONCE = VECTORS * LANES / 2, BATCH = 4 * AT_ONCE };
+    typedef double wide __attribute__((vector_size(4 * LANES), may_alias));
+    _Alignas(64) double values[BATCH];
+    for (size_t first = 0; first < count; first += BATCH) {
+        const size_t run = MIN(BATCH, count - first);
+        for (size_t i = 0; i < run; i++)
+            values[i] = erf_argument(x[first + i]);
+        for (size_t i = run; i % AT_ONCE; i++)
+            values[i] = 0;
+        for (wide *at = (wide *)values; at < (wide *)(values + run); at += VECTORS) {
+            wide ratios[VECTORS];
+            UNROLL for (int i = 0; i < VECTORS; i++)
+                ratios[i] = ERF_FIT[ERF_TERMS - 1] - (wide){0};
+            _Pragma("GCC unroll 1") for (int term = ERF_TERMS - 2; term >= 0; term--)
+                UNROLL for (int i = 0; i < VECTORS; i++)
+                    ratios[i] = ratios[i] * at[i] + ERF_FIT[term];
+            UNROLL for (int i = 0; i < VECTORS; i++)
+                at[i] = ratios[i];
         }
-        UNROLL for (int term = ERF_TERMS - 2; term >= 0; term--)
-            _Pragma("GCC unroll 0") for (int i = 0; i < AT_ONCE; i++)
-                ratios[i] = ratios[i] * squares[i] + ERF_FIT[term];
-        for (int i = 0; i < AT_ONCE; i++)
-            y[done + i] = (float)erf_from_ratio(x[done + i], ratios[i]);
+        for (size_t i = 0; i < run; i++)
+            y[first + i] = (float)erf_from_ratio(x[first + i], values[i]);
     }
-    for (; done < count; done++)
-        y[done] = (float)wide_erf(x[done]);
 }
 
 typedef uint32_t mask __attribute__((may_alias));

@@ -158,7 +158,8 @@ static void multiply_transposed(const Product *p)
             for (size_t k = first; k < last; k++) {
                 const float *terms = p->a + k * p->a_stride;
                 float *to = gathered + (k - first) * GATHERED;
-                __builtin_prefetch(terms + 8 * p->a_stride + top);
+                for (size_t row = top; row < top + rows + PANEL; row += PANEL)
+                    __builtin_prefetch(terms + 8 * p->a_stride + row);
                 for (size_t i = 0, row = top; i < t.count; row += t.height - (i++ >= t.tall)) {
                     if (row + GATHERED <= p->rows)
                         memcpy(to + i * SUM_BLOCK * GATHERED, terms + row, sizeof(float[GATHERED]));
