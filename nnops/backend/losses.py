@@ -43,7 +43,7 @@ def _is_uniform(weights: Any) -> bool:
     return weights is None or (isinstance(weights, int | float) and weights != 0)
 
 
-def _spread(weights: Any, losses: Tensor, name: str) -> Tensor:
+def spread(weights: Any, losses: Tensor, name: str) -> Tensor:
     """A weight for each of `losses`."""
     weights = as_tensor(weights)
     if weights.ndim == losses.ndim + 1 and weights.shape[-1] == 1:
@@ -57,7 +57,7 @@ def zero_unweighted(values: Tensor, weights: Any, name: str = "loss") -> Tensor:
     """`values`, with a zero wherever the weight is 0."""
     if _is_uniform(weights):
         return values
-    is_ignored = E.equal(_spread(weights, values, name), 0)
+    is_ignored = E.equal(spread(weights, values, name), 0)
     return E.where(is_ignored, as_tensor(0, values.dtype), values)
 
 
@@ -71,7 +71,7 @@ def _mean(losses: Tensor, weights: Any, name: str, measure: Measure) -> Tensor:
         count = as_tensor(math.prod(shape(losses)))
         total = R.sum(losses if weights in (None, 1) else losses * weights)
     else:
-        weights = _spread(cast(weights, losses.dtype), losses, name)
+        weights = spread(cast(weights, losses.dtype), losses, name)
         count, total = R.sum(E.not_equal(weights, 0)), R.sum(losses * weights)
     value = E.identity(total / E.maximum(count, 1), name)
     return declare(value, measure._replace(totals=(total, count)))
@@ -99,7 +99,7 @@ def softmax_cross_entropy(
     """`-sum(labels * log_softmax(logits))` over the last axis. Labels get no gradient."""
     name = "softmax_cross_entropy"
     labels, logits = _pair(name, onehot_labels, logits)
-    check_logits(name, logits, ["softmax"])
+    check_logits(name, logits)
     is_bad = (abs(R.sum(labels, axis=-1) - 1) > _SLACK) | (R.min(labels, axis=-1) < -_SLACK)
     if label_smoothing:
         labels = labels * (1 - label_smoothing) + label_smoothing / cast(
@@ -122,7 +122,7 @@ def sparse_softmax_cross_entropy(labels: Any, logits: Any, weights: Any = 1.0) -
         raise DTypeError(f"{name} expects integer labels, got {labels.dtype}")
     if not compatible(labels.shape, logits.shape[:-1]):
         raise ShapeError(f"{name} expects labels of shape {logits.shape[:-1]}, got {labels.shape}")
-    check_logits(name, logits, ["softmax"])
+    check_logits(name, logits)
     classes = lookup(arange(shape(logits)[-1]), zero_unweighted(labels, weights, name))
     losses = -take_along_axis(R.log_softmax(logits), classes[..., None])[..., 0]
     # Class 0 stands in for the ignored labels, and its logit may be -inf.
@@ -135,7 +135,7 @@ def sigmoid_cross_entropy(
     """The cross-entropy of each label with `sigmoid(logit)`."""
     name = "sigmoid_cross_entropy"
     labels, logits = _pair(name, multi_class_labels, logits)
-    check_logits(name, logits, ["sigmoid", "softmax"])
+    check_logits(name, logits)
     is_bad = _is_no_probability(labels)
     if label_smoothing:
         labels = labels * (1 - label_smoothing) + label_smoothing / 2

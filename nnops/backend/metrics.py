@@ -6,11 +6,12 @@ from typing import Any
 
 from nnops.backend import elementwise as E
 from nnops.backend import reductions as R
+from nnops.backend.losses import spread
 from nnops.backend.measures import Measure, declare
 from nnops.backend.shapes import arange, flatten, lookup, one_hot, shape
 from nnops.errors import ShapeError
 from nnops.graph import Tensor, as_tensor
-from nnops.graph.compose import cast, matmul
+from nnops.graph.compose import as_float, cast, matmul
 from nnops.graph.spec import INT64, compatible
 from nnops.validate import positive
 
@@ -39,26 +40,42 @@ def _classes(y_true: Any, y_pred: Any) -> tuple[Tensor, Tensor]:
     return cast(labels, INT64), cast(predicted, INT64)
 
 
-def _accuracy(is_right: Tensor, name: str) -> Tensor:
-    totals = R.sum(is_right), as_tensor(math.prod(shape(is_right)))
-    return declare(E.identity(R.mean(is_right), name), Measure("max", totals))
+def _share(part: float, whole: float) -> float:
+    return part / (whole or 1)
 
 
-def categorical_accuracy(y_true: Any, y_pred: Any, name: str | None = None) -> Tensor:
-    """The share of rows whose highest score is on the true class."""
-    return _accuracy(E.equal(*_classes(y_true, y_pred)), name or "categorical_accuracy")
+def _accuracy(is_right: Tensor, weights: Any, name: str) -> Tensor:
+    if weights is None:
+        totals = R.sum(is_right), as_tensor(math.prod(shape(is_right)))
+        return declare(E.identity(R.mean(is_right), name), Measure("max", totals))
+    weights = spread(as_float(weights), is_right, name)
+    part, whole = R.sum(E.where(is_right, weights, 0)), R.sum(weights)
+    value = E.identity(part / E.where(E.equal(whole, 0), 1, whole), name)
+    return declare(value, Measure("max", (part, whole), _share))
+
+
+def categorical_accuracy(
+    y_true: Any, y_pred: Any, name: str | None = None, *, weights: Any = None
+) -> Tensor:
+    """The share of rows, or of their `weights`, whose highest score is on the true class."""
+    return _accuracy(E.equal(*_classes(y_true, y_pred)), weights, name or "categorical_accuracy")
 
 
 def binary_accuracy(
-    y_true: Any, y_pred: Any, threshold: float = 0.5, name: str | None = None
+    y_true: Any,
+    y_pred: Any,
+    threshold: float = 0.5,
+    name: str | None = None,
+    *,
+    weights: Any = None,
 ) -> Tensor:
-    """The share of elements where `y_pred > threshold` agrees with a label of 1."""
+    """The share of elements, or of their `weights`, where `y_pred > threshold` is the label."""
     labels, scores = as_tensor(y_true), as_tensor(y_pred)
     if not compatible(labels.shape, scores.shape):
         raise ShapeError(
             f"binary_accuracy expects labels of shape {scores.shape}, got {labels.shape}"
         )
-    return _accuracy(E.equal(labels > 0.5, scores > threshold), name or "binary_accuracy")
+    return _accuracy(E.equal(labels > 0.5, scores > threshold), weights, name or "binary_accuracy")
 
 
 def confusion_matrix(y_true: Any, y_pred: Any, labels: Any, name: str | None = None) -> Tensor:

@@ -24,11 +24,17 @@ def _warn_once(culprit: Tensor, message: str) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 
-def check_logits(loss: str, logits: Tensor, activations: Sequence[str]) -> None:
-    """Warn if `logits` have been through one of `activations` already."""
-    while logits.primitive in _KEEPS_VALUES:
+def _is_guarded(x: Tensor) -> bool:
+    """Whether `x` only keeps its first input off 0 or 1, as one does before taking a logarithm."""
+    is_shifted = x.primitive in ("maximum", "minimum", "add")
+    return is_shifted and x.inputs[1].primitive == "constant" and not x.inputs[1].ndim
+
+
+def check_logits(loss: str, logits: Tensor) -> None:
+    """Warn if `logits` are probabilities already."""
+    while logits.primitive in _KEEPS_VALUES or _is_guarded(logits):
         logits = logits.inputs[0]
-    if logits.primitive in activations:
+    if logits.primitive in ("softmax", "sigmoid"):
         _warn_once(
             logits,
             f"{loss} takes logits, but is given the output of a {logits.primitive}, so the model "

@@ -18,6 +18,12 @@ from nnops.validate import is_integer
 Pair = tuple[Tensor, Tensor]  # the targets and the predictions for them
 
 _ONE_HOT_LOSSES = {*K.losses.__all__, "categorical_crossentropy"}
+_OF_CLASSES = (
+    K.metrics.categorical_accuracy,
+    K.losses.softmax_cross_entropy,
+    K.losses.sparse_softmax_cross_entropy,
+)
+_OF_ELEMENTS = (K.metrics.binary_accuracy, K.losses.sigmoid_cross_entropy, K.losses.log_loss)
 
 
 def holds_classes(y_true: Tensor, y_pred: Tensor) -> bool:
@@ -183,10 +189,36 @@ def build_metrics(
         elif isinstance(item, Tensor):
             metrics.append(item)
         else:
-            metrics += [
-                _call(item, *pair, samples) for pair in _targets(items, position, pairs, what)
-            ]
+            targets = _targets(items, position, pairs, what)
+            metrics += [_metric(item, *pair, samples) for pair in targets]
     return metrics
+
+
+def _metric(function: Any, y_true: Tensor, y_pred: Tensor, samples: Tensor | None) -> Tensor:
+    """A metric is not weighted, but a built-in one passes over labels such as -100."""
+    base, given = getattr(function, "func", function), getattr(function, "keywords", {})
+    if samples is None or base not in (*_OF_CLASSES, *_OF_ELEMENTS) or "weights" in given:
+        return _call(function, y_true, y_pred, samples)
+    if holds_classes(y_true, y_pred) or base in _OF_CLASSES:
+        is_other = _is_no_class(y_true, y_pred)
+    else:
+        is_other = (y_true < 0) | (y_true > 1)
+    return _call(function, y_true, y_pred, weights=_is_counted(is_other, samples))
+
+
+def _is_no_class(y_true: Tensor, y_pred: Tensor) -> Tensor:
+    if holds_classes(y_true, y_pred):
+        classes = _classes(y_true, y_pred)
+        return (classes < 0) | (classes >= K.shape(y_pred)[-1])
+    # Such a label is fed to a one-hot placeholder as a row of zeros.
+    return y_true < 0 if y_true.ndim < 2 else K.sum(K.not_equal(y_true, 0), axis=-1) < 1
+
+
+def _is_counted(is_other: Tensor, samples: Tensor) -> Tensor:
+    """False for a label that is no class and has the weight 0."""
+    if samples.ndim > is_other.ndim:  # a weight for each class
+        samples = K.sum(samples, axis=tuple(range(is_other.ndim, samples.ndim)))
+    return ~is_other | zero_unweighted(is_other, samples, "a metric")
 
 
 def confusion_matrix(y_true: Tensor, y_pred: Tensor, labels: int, samples: Tensor | None) -> Tensor:
@@ -204,10 +236,9 @@ def confusion_matrix(y_true: Tensor, y_pred: Tensor, labels: int, samples: Tenso
         y_true, y_pred = (K.cast(K.flatten(t), "int64") for t in (y_true, is_second))
         if samples is not None:
             samples = K.flatten(zero_unweighted(K.ones(K.shape(is_second)), samples))
-    elif samples is not None and holds_classes(y_true, y_pred):
-        y_true, y_pred = _classes(y_true, y_pred), K.argmax(y_pred, axis=-1)
-    else:
-        samples = None
+    elif samples is not None:
+        samples = _is_counted(_is_no_class(y_true, y_pred), samples)
+        y_true, y_pred = K.where(samples, _classes(y_true, y_pred), -1), K.argmax(y_pred, axis=-1)
     if samples is None:
         return K.metrics.confusion_matrix(y_true, y_pred, labels)
     is_class = (y_true >= 0) & (y_true < labels)

@@ -11,7 +11,7 @@ from nnops.backend.functions import Function
 from nnops.errors import DTypeError
 from nnops.graph import Tensor
 from nnops.graph.traversal import leaves
-from nnops.training.scalars import Formula, Formulas
+from nnops.training.scalars import Formula, Formulas, Value, as_value
 
 Results = dict[str, Any]
 
@@ -78,16 +78,16 @@ class Totals:
 
     def __init__(self, tensors: Mapping[str, Tensor], formulas: Mapping[str, Formula]) -> None:
         self._tensors, self._formulas = tensors, formulas
-        self.parts = {name: [0.0] * len(f.parts) for name, f in self._formulas.items()}
+        self.parts: dict[str, list[Value]] = {k: [0.0] * len(f.parts) for k, f in formulas.items()}
         self.rows: float = 0
         self.weighted: Results = {}
         self.counts: Results = {}
 
     def add(self, results: Results, rows: float, parts: Mapping[Tensor, Any]) -> None:
         self.rows += rows
-        for name in self.parts:
+        for name, totals in self.parts.items():
             for i, (tensor, is_summed) in enumerate(self._formulas[name].parts):
-                self.parts[name][i] += float(parts[tensor]) * (1 if is_summed else rows)
+                totals[i] = totals[i] + as_value(parts[tensor]) * (1 if is_summed else rows)
         weighted = self.weighted
         for name, value in results.items():
             if not getattr(value, "ndim", 0):

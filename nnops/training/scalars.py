@@ -12,20 +12,26 @@ from nnops.backend import portable
 from nnops.backend.functions import Function
 from nnops.backend.measures import Mode, measure_of
 from nnops.graph import Tensor
+from nnops.graph.build import apply
 from nnops.graph.traversal import post_order
+
+Value = float | np.ndarray
 
 _UNCHANGED = ("identity", "cast", "stop_gradient", "update", "by_mode")
 _RISING = ("exp", "expm1", "log", "log1p", "sqrt")
 _ARITHMETIC = ("add", "subtract", "multiply", "divide", "power", "negative", "abs")
 _CHOICES = ("maximum", "minimum", "where", "equal", "less", "less_equal")
-_FORMULAS: dict[str, Callable[..., float]] = {
+_FORMULAS: dict[str, Callable[..., Value]] = {
     **{name: getattr(np, name) for name in (*_RISING, *_ARITHMETIC, *_CHOICES)},
-    **{name: getattr(portable, name) for name in ("exp", "expm1", "log", "log1p", "power")},
+    **{
+        name: np.vectorize(getattr(portable, name), [float])
+        for name in ("exp", "expm1", "log", "log1p", "power")
+    },
     **dict.fromkeys(_UNCHANGED, lambda value: value),
     "not": np.logical_not,
 }
 
-Part = tuple[Tensor, bool]  # a scalar, and whether it is summed over batches or averaged over rows
+Part = tuple[Tensor, bool]  # and whether it is summed over batches, or averaged over rows
 
 
 def fed_nodes(roots: Iterable[Tensor], inputs: Sequence[Tensor]) -> set[Tensor]:
@@ -46,10 +52,15 @@ class Formulas:
         shapes = [tensor.shape for tensor in function.inputs if tensor.ndim]
         self._batch_size = shapes[0][0] if shapes else None
         self._is_ragged = any(None in shape[1:] for shape in shapes)
+        self._quotients: dict[Tensor, Sequence[Tensor]] = {}
+
+    def _is_summary(self, node: Tensor) -> bool:
+        """Whether `node` is seen to have no rows, as a number or a count for each class."""
+        return not node.ndim or (self._batch_size is None and None not in node.shape)
 
     def _operands(self, node: Tensor) -> Sequence[Tensor]:
         """What `node` is a formula of. Anything else is a leaf."""
-        if node.ndim or node.primitive not in _FORMULAS or node in self._inputs:
+        if not self._is_summary(node) or node.primitive not in _FORMULAS or node in self._inputs:
             return ()
         if node.primitive == "by_mode":
             return () if self._training is None else [node.inputs[0 if self._training else 1]]
@@ -77,7 +88,8 @@ class Formulas:
         elif kind in ("subtract", "negative"):
             factors = [1, -1][-len(operands) :]
         elif kind in ("multiply", "divide") and operands:
-            first, second = (int(np.sign(x.attrs.get("value", 0))) or None for x in operands)
+            values = (0 if x.ndim else x.attrs.get("value", 0) for x in operands)
+            first, second = (int(np.sign(value)) or None for value in values)
             factors = [second, first if kind == "multiply" else first and -first]
         pulls = {
             (sign := signs[operand]) and factor and sign * factor
@@ -97,7 +109,7 @@ class Formulas:
 
     def _count_axes(self, node: Tensor) -> list[int] | None:
         """The axes whose sizes `node` multiplies, if it is such a product."""
-        if node.primitive in ("size", "constant"):
+        if node.primitive in ("size", "constant") and not node.ndim:
             return [node.attrs["axis"]] if node.primitive == "size" else []
         if node.primitive not in ("multiply", "cast"):
             return None
@@ -111,12 +123,50 @@ class Formulas:
     def _is_total(self, node: Tensor) -> bool:
         """Whether `node` adds up over batches: a sum over their rows, or a count of them."""
         if node.primitive == "sum":
-            return node in self._fed and not node.ndim and self._batch_size in node.inputs[0].shape
+            has_rows = self._batch_size in node.inputs[0].shape
+            return node in self._fed and has_rows and self._is_summary(node)
         return (self._count_axes(node) or []).count(0) == 1
 
     def _terms(self, node: Tensor) -> Sequence[Tensor]:
-        is_leaf = node not in self._fed or _totals(node) or self._is_total(node)
-        return () if is_leaf else self._operands(node)
+        if node not in self._fed or _totals(node):
+            return ()
+        if self._is_total(node):
+            return self._as_quotient(node)
+        if node.primitive == "sum" and self._is_summary(node.inputs[0]):
+            return node.inputs
+        return self._operands(node)
+
+    def _as_quotient(self, total: Tensor) -> Sequence[Tensor]:
+        """`sum(a) / b`, if `total` is `sum(a / b)` and `b` is made of totals."""
+        if total not in self._quotients:
+            self._quotients[total] = ()
+            if total.primitive == "sum" and (split := self._split(total.inputs[0])):
+                quotient = apply("sum", split[0], **total.attrs) / split[1]
+                self._fed |= fed_nodes([quotient], list(self._inputs))
+                self._quotients[total] = [quotient]
+        return self._quotients[total]
+
+    def _split(self, node: Tensor, depth: int = 4) -> tuple[Tensor, Tensor] | None:
+        """A product such as `errors * (mask / mean(mask))`, as a numerator and one number."""
+        if node.primitive == "divide" and node.inputs[0].ndim and not node.inputs[1].ndim:
+            return (node.inputs[0], node.inputs[1]) if self._totals_in(node.inputs[1]) else None
+        if node.primitive == "multiply" and depth:
+            for factor, other in (node.inputs, node.inputs[::-1]):
+                if split := self._split(factor, depth - 1):
+                    return split[0] * other, split[1]
+        return None
+
+    def _denominator(self, node: Tensor) -> Tensor | None:
+        """`b`, if `node` is `a / b` or `a * (1 / b)`, and both are made of totals."""
+        terms = self._terms(node)
+        if node.primitive not in ("divide", "multiply") or not terms:
+            return None
+        if node.primitive == "multiply":
+            inverses = (x for x in terms if x.primitive == "divide")
+            below = next((x.inputs[1] for x in inverses if x.inputs[0] not in self._fed), None)
+        else:
+            below = terms[1]
+        return below if below is not None and all(map(self._totals_in, terms)) else None
 
     def _totals_in(self, node: Tensor) -> list[Tensor]:
         """The totals that `node` is computed from, if the batch enters it in no other way."""
@@ -137,10 +187,10 @@ class Formulas:
             terms = self._terms(node)
             if totals := _totals(node):
                 denominators += totals[1:]
-            elif node.primitive == "divide" and terms and all(map(self._totals_in, terms)):
+            elif (divisor := self._denominator(node)) is not None:
                 summed.update(self._totals_in(node))
                 expanded.update(x for x in post_order([node], self._terms) if self._terms(x))
-                below = self._totals_in(terms[1])
+                below = self._totals_in(divisor)
                 denominators += [total for x in below for total in _totals(x) or [x]]
             if any(term in expanded or _totals(term) for term in terms):
                 expanded.add(node)
@@ -170,16 +220,31 @@ class Formula:
             return []
         return [(total, True) for total in _totals(node)] or [(node, node in self._summed)]
 
-    def __call__(self, totals: Sequence[float], rows: float) -> float:
-        given, values = dict(zip(self.parts, totals, strict=True)), {}
+    def __call__(self, totals: Sequence[Value], rows: float) -> Value:
+        given = dict(zip(self.parts, totals, strict=True))
+        values: dict[Tensor, Value] = {}
         with np.errstate(all="ignore"):
             for node in self._nodes:
                 own = [given[part] / (1 if part[1] else rows) for part in self._parts_of(node)]
                 if (measure := measure_of(node)) and measure.totals:
                     values[node] = measure.formula(*own)
                 elif node in self._operands:
-                    operands = (values[operand] for operand in self._operands[node])
-                    values[node] = float(_FORMULAS[node.primitive](*operands))
+                    operands = [values[operand] for operand in self._operands[node]]
+                    values[node] = as_value(_evaluate(node, operands))
                 else:
-                    values[node] = own[0] if own else float(node.attrs["value"])
+                    values[node] = own[0] if own else as_value(node.attrs["value"])
         return values[self._nodes[-1]]
+
+
+def _evaluate(node: Tensor, operands: Sequence[Value]) -> Value:
+    if node.primitive != "sum":
+        return _FORMULAS[node.primitive](*operands)
+    if np.shape(operands[0]) == node.shape:  # it stands for a quotient
+        return operands[0]
+    axes = node.attrs["axes"]
+    summed = np.moveaxis(np.asarray(operands[0]), axes, range(len(axes)))
+    return portable.total(np.moveaxis(summed.reshape(-1, *node.shape), 0, -1))
+
+
+def as_value(value: Value) -> Value:
+    return np.asarray(value, np.float64) if getattr(value, "ndim", 0) else float(value)

@@ -47,6 +47,8 @@ def test_only_a_weight_of_0_excuses_a_label():
     [
         (K.losses.softmax_cross_entropy, np.eye(4)[:2], "softmax"),
         (K.losses.sparse_softmax_cross_entropy, [0, 1], "softmax"),
+        (K.losses.sparse_softmax_cross_entropy, [0, 1], "sigmoid"),
+        (K.losses.softmax_cross_entropy, np.eye(4)[:2], lambda x: K.clip(K.softmax(x), 1e-7, 1)),
         (K.losses.sigmoid_cross_entropy, np.eye(4)[:2], "sigmoid"),
     ],
 )

@@ -77,6 +77,7 @@ def outputs(x, y, mask):
     penalty, errors = K.sum(K.variable([1.0, 2.0]) ** 2), (x - y) ** 2
     loss = K.losses.mean_squared_error(y, x, mask * 2)
     hits = K.cast((x > 0) & (y > 0), "float32")
+    recalls = K.sum(hits, axis=0) / (K.sum(K.cast(y > 0, "float32"), axis=0) + 1e-7)
     return {
         "loss": loss,
         "sum": 3 * loss - K.losses.absolute_difference(y, x, 1 - mask) + K.mean(x) + penalty / 10,
@@ -85,6 +86,12 @@ def outputs(x, y, mask):
         "guarded": K.sum(errors * mask) / K.maximum(K.sum(mask), 1),
         "means": K.mean(errors * mask) / (K.mean(mask) + 1e-9),
         "dice": (2 * K.sum(hits) + 1) / (K.sum(K.cast(x > 0, "float32") + (y > 0)) + 1),
+        "accuracy": K.metrics.binary_accuracy(y > 0, x, 0, weights=mask * abs(y) / 100),
+        "inverse": K.sum(errors * mask) * (1 / K.sum(mask)),
+        "inside": K.sum(errors * mask / K.sum(mask)),
+        "rescaled mask": K.mean(errors * (mask / K.mean(mask))),
+        "for each column": recalls,
+        "macro": K.mean(recalls * np.float32([1, 2, 3, 4])),
         "in an op": N.Lambda(lambda e: K.losses.compute_weighted_loss(e, e > 1))(errors),
     }
 
@@ -97,10 +104,12 @@ def test_a_weighted_mean_is_that_of_all_rows_at_any_batch_size(engine, batch_siz
     history = loop.set_valid_task(step, data).run().history
     errors = (VALUES - TARGETS) ** 2
     assert history["valid"]["loss"] == pytest.approx([2 * errors[MASK].mean()])
+    is_right = (VALUES > 0) == (TARGETS > 0)
+    expected = np.average(is_right, weights=MASK * abs(TARGETS))
+    assert history["valid"]["accuracy"] == pytest.approx([expected], 1e-5)
     for name, whole in step(*data).items():
-        assert (
-            history["train"][name] == history["valid"][name] == pytest.approx([float(whole)], 1e-5)
-        )
+        assert np.array_equal(history["train"][name], history["valid"][name])
+        assert history["valid"][name][0] == pytest.approx(whole, 1e-5), name
 
 
 def test_batches_of_different_lengths_count_by_their_steps():
@@ -132,18 +141,30 @@ def test_train_averages_by_the_weights_and_ignores_labels_of_weight_0(target):
     data, priors = (x, np.where(kept, y, -100), kept), np.array([1.0, 2.0, 3.0])
     options = {"sample_weights": W, "prior_weights": priors, "l2_regu": 0.5, "labels": 3}
     options |= {"optz_kwargs": {"lr": 0}, "batch_size": 3, "epochs": 1, "verbose": 0}
-    history = training.train(X, Y, dense(X), data, data, **options).history
+    metrics = [0, K.metrics.categorical_accuracy, K.losses.sparse_softmax_cross_entropy]
+    history = training.train(X, Y, dense(X), data, data, metrics=metrics, **options).history
     logits = dense(x)[kept].astype(float)
     losses = np.log(np.exp(logits).sum(1)) - logits[range(kept.sum()), y[kept]]
     expected = np.mean(losses * priors[y[kept]])
     assert history["valid"]["softmax_cross_entropy"] == pytest.approx([expected], 1e-5)
     penalty = 0.5 * np.sum(K.get_value(dense.W) ** 2)
     assert history["train"]["loss"] == pytest.approx([expected + penalty], 1e-5)
-    if target[1] == "int64":
-        counts = np.bincount(3 * y[kept] + logits.argmax(1), minlength=9).reshape(3, 3)
-        assert np.array_equal(history["valid"]["confusion_matrix"], [counts])
+    counts = np.bincount(3 * y[kept] + logits.argmax(1), minlength=9).reshape(3, 3)
+    assert np.array_equal(history["valid"]["confusion_matrix"], [counts])
+    assert history["valid"]["categorical_accuracy"] == pytest.approx([counts.trace() / kept.sum()])
+    assert history["valid"]["sparse_softmax_cross_entropy"] == pytest.approx([losses.mean()], 1e-5)
     with pytest.raises(IndexError, match="-100"):
         training.train(X, Y, dense(X), (x, data[1], np.ones(20)), **options)
+
+
+def test_a_binary_label_of_weight_0_is_left_out_of_the_accuracy():
+    x, labels = blobs(6)[0], np.array([1, -100, 0, 1, -100, 0])
+    X, Y, dense, kept = K.placeholder((None, 4)), K.placeholder((None,)), N.Dense(1), labels >= 0
+    options = {"objectives": K.losses.sigmoid_cross_entropy, "sample_weights": kept, "verbose": 0}
+    options |= {"training_metrics": K.metrics.binary_accuracy, "optz_kwargs": {"lr": 0}}
+    history = training.train(X, Y, dense(X), (x, labels), epochs=1, **options).history
+    is_right = (dense(x)[:, 0] > 0.5) == labels
+    assert history["train"]["binary_accuracy"] == [is_right[kept].mean()]
 
 
 # Which way is better
