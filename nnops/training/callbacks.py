@@ -62,7 +62,7 @@ class Callback:
 
     def set_state(self, state: Any) -> None:
         """Take back what `get_state` returned."""
-        vars(self).update({name: state[name] for name in self._state_fields})
+        vars(self).update({name: state[name] for name in self._state_fields if name in state})
 
     def say(self, task: Task, message: str) -> None:
         """Print a line, unless the loop or this callback is silent."""

@@ -38,7 +38,7 @@ def outline(steps: Sequence[Function], model: Sequence[Tensor] = ()) -> Outline:
     return _model_outline(model, inputs) | {
         "step": _digest(sorted(whole[new] for new in updates)),
         "dropout": [f"{x.inputs[0].inputs[0].attrs['value']:g}" for x in whole if _is_dropout(x)],
-        "numbers": sorted({f"{value:.7g}" for value in constants if value.dtype.kind == "f"}),
+        "numbers": sorted(f"{value:.7g}" for value in constants if value.dtype.kind == "f"),
     }
 
 
@@ -143,8 +143,10 @@ def check_model(saved: Outline, now: Outline) -> None:
 
 def report_changes(saved: Outline, now: Outline) -> None:
     """Warn of a step that differs in anything but its model."""
-    old = [number for number in saved["numbers"] if number not in now["numbers"]]
-    new = [number for number in now["numbers"] if number not in saved["numbers"]]
+    before, after = Counter(saved["numbers"]), Counter(now["numbers"])
+    if before.total() != after.total():  # a new term also uses some of the old numbers
+        before, after = Counter(before.keys()), Counter(after.keys())
+    old, new = before - after, after - before
     if saved["dropout"] != now["dropout"]:
         had, has = _listed(saved["dropout"]), _listed(now["dropout"])
         change = f"the checkpoint's dropout level is {had}; the run goes on with the new, {has}"

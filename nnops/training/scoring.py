@@ -107,6 +107,15 @@ class Monitor:
     def name(self) -> str:
         return f"{self.task.name}/{self._key()}"
 
+    def replaces(self, watched: str | None) -> bool:
+        """Whether the scores so far are of another output, which a resumed script can cause."""
+        if is_other := watched not in (None, self.name):
+            warn(
+                f"the checkpoint's best score is of {watched}, and this run watches {self.name}; "
+                "it looks for the best afresh"
+            )
+        return is_other
+
     def score(self, results: Results) -> float:
         name = self._key()
         value: Any = np.asarray(results[name])[()]
@@ -120,7 +129,8 @@ class Monitor:
 class KeepBest(Callback):
     """Reports each new best score. Where several do, the first decides the best model."""
 
-    _state_fields = ("best", "strikes")
+    _state_fields = ("best", "strikes", "watched")
+    watched: str | None = None
 
     def __init__(self, monitor: Monitor, log: bool = True) -> None:
         super().__init__(log)
@@ -137,6 +147,9 @@ class KeepBest(Callback):
         is_unasked = type(self) is KeepBest  # the loop added it, so it must not insist on a score
         if task is not self.monitor.task or (is_unasked and not scalars(results)):
             return
+        if self.monitor.replaces(self.watched):
+            self.best, self.strikes = None, 0
+        self.watched = self.monitor.name
         score, best = self.monitor.score(results), math.inf if self.best is None else self.best
         is_better = math.isfinite(score) and score < best
         if is_better:
@@ -237,7 +250,8 @@ class LRdecay(Callback):
     again. `lr` is an optimizer or its `.lr`; by default, every rate in the training step.
     """
 
-    _state_fields = ("best", "waited")
+    _state_fields = ("best", "waited", "watched")
+    watched: str | None = None
 
     def __init__(
         self,
@@ -280,7 +294,10 @@ class LRdecay(Callback):
     def epoch_end(self, task: Task, results: Results) -> None:
         if task is not self._task:
             return
-        score = math.nan if self.monitor is None else self.monitor.score(results)
+        score = math.nan
+        if self.monitor is not None:
+            self.best = None if self.monitor.replaces(self.watched) else self.best
+            score, self.watched = self.monitor.score(results), self.monitor.name
         if math.isfinite(score) and (self.best is None or score < self.best):
             self.best, self.waited = score, 0
             return

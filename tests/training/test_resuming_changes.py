@@ -82,6 +82,7 @@ def test_a_changed_rate_is_reported_and_is_no_other_structure(tmp_path, style):
         ({"level": 0}, "dropout level is 0.9; the run goes on with the new, none"),
         ({"level": 0.5}, "dropout level is none; the run goes on with the new, 0.5"),
         ({"l2": 0.25}, "where this run has 0.25; the run goes on with the new"),
+        ({"l2": 0.9}, "has 0.25 where this run has 0.9; the run"),  # as is Adam's beta1
         ({"clipnorm": 7}, "where this run has 7; the run goes on with the new"),
         ({"lr": 0.5}, "learning rate Adam/lr started at 0.01 .* the new value, 0.5"),
         ({"lr": schedule}, "goes on with the new"),
@@ -121,3 +122,18 @@ def test_the_other_mode_is_refused(tmp_path):
     scripted("max", AtBatch(4, lambda task: task.loop.stop()))
     with pytest.raises(nnops.ArgumentError, match='mode="max", and this run has mode="min"'):
         scripted("min")
+
+
+def test_the_scores_of_another_metric_are_not_compared_with_the_checkpoints(tmp_path):
+    def watching(metric, epochs):
+        X, Y = K.placeholder((None, 4)), K.placeholder((None,), "int64")
+        options = {"checkpoint": tmp_path / "m", "resume": True, "verbose": 0, "patience": 1}
+        logits = N.Dense(3)(X)
+        return training.train(
+            X, Y, logits, (x, y), (x, y), metrics=metric, epochs=epochs, **options
+        )
+
+    watching(K.metrics.categorical_accuracy, 2)
+    with pytest.warns(RuntimeWarning, match="is of valid/categorical_accuracy, and this run"):
+        loop = watching(0, 5).loop
+    assert (loop.stop_reason, loop.best_step) == ("finished", 5)
