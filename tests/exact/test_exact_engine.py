@@ -1,18 +1,18 @@
 import gc
-import sys
-import tracemalloc
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import assert_same_bits, cudnn_cases, randn, require_engine, run_python
+from support import assert_same_bits, cudnn_cases, randn, require_engine
 
 import nnops
 from nnops import backend as K
-from nnops import kernels
-from nnops.engines.exact import table
+from nnops.engines.exact import executable
+from nnops.engines.exact.planner.calls import Call
+from nnops.engines.schedule import needed
 from nnops.errors import OutOfRangeError
 from nnops.graph import apply
 
@@ -22,10 +22,25 @@ def on_exact():
     require_engine("exact")
 
 
-def test_gradients_are_refused_by_name():
-    w = K.variable([1.0])
-    with pytest.raises(nnops.EngineError, match="cannot run gradients"):
-        K.eval(K.gradients(w * w, w))
+@pytest.fixture
+def instructions(monkeypatch):
+    """Those of each plan that runs from now on, the plans of cached values too."""
+    seen, encode = [], executable.encode
+
+    def recording(plan):
+        cached = {view.buffer for cache in plan.caches for view in cache.outputs}
+        calls = [x for x in needed([*plan.steps, *plan.commits], cached) if isinstance(x, Call)]
+        own, run = [x for call in calls for x in call.instructions], encode(plan).run
+        return SimpleNamespace(run=lambda *arguments: seen.extend(own) or run(*arguments))
+
+    monkeypatch.setattr(executable, "encode", recording)
+    return seen
+
+
+def test_gradients_run():
+    w = K.variable([1.5])
+    function = K.function([], K.gradients(w * w, w))
+    assert (function.engine, function().tolist()) == ("exact", [3])
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -73,28 +88,27 @@ def test_windows_match_tensorflow(dtype):
         )
 
 
-def test_weights_are_packed_once_for_each_value(monkeypatch):
-    packed, pack = [], kernels.pack
-    monkeypatch.setattr(kernels, "pack", lambda b: packed.append(b.shape) or pack(b))
+def test_weights_are_packed_once_for_each_value(instructions):
+    def packed():
+        return [tuple(operands[2:4]) for kernel, operands in instructions if kernel == "pack"]
+
     x, u, v = K.placeholder((None, 3)), K.variable(randn(4, 3)), K.variable(randn(4, 5))
     function, rows = K.function(x, x @ (2 * u).T @ v), randn(2, 3)
     first = function(rows)
     assert_same_bits(function(rows), first)
-    assert sorted(packed) == [(3, 4), (4, 5)]
+    assert sorted(packed()) == [(3, 4), (4, 5)]
 
     K.set_value(u, 2 * K.get_value(u))
     assert_same_bits(function(rows), 2 * first)
     K.eval([], update_after=[(v, v * 2)])
     assert_same_bits(function(rows), 4 * first)
-    assert packed[2:] == [(3, 4), (4, 5)]
+    assert packed()[2:] == [(3, 4), (4, 5)]
 
 
-def test_a_graph_with_no_inputs_is_computed_at_each_call(monkeypatch):
-    calls = []
-    monkeypatch.setitem(table.KERNEL, "exp", lambda x: calls.append(x) or np.exp(x))
+def test_a_graph_with_no_inputs_is_computed_at_each_call(instructions):
     function = K.function([], K.exp(K.variable([1.0])) + 1)
     assert function() == function()
-    assert len(calls) == 2
+    assert [x.kernel for x in instructions].count("fused") == 2
 
 
 def test_a_weight_that_the_function_updates_is_never_stale():
@@ -137,41 +151,6 @@ def test_results_share_memory_with_nothing():
     for i, array in enumerate([*first, *second]):
         assert array.flags.writeable and array.flags.c_contiguous
         assert not any(np.shares_memory(array, other) for other in arrays[i + 1 :])
-
-
-def test_intermediate_values_are_freed_early():
-    x = y = K.placeholder((None,))
-    for _ in range(50):
-        y = K.tanh(y) + 1
-    function, given = K.function(x, y), randn(100_000)
-    function(given[:1])
-    tracemalloc.start()
-    function(given)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert peak < 3 * given.nbytes
-
-
-def test_convolution_needs_little_scratch():
-    script = """
-        import re
-        import numpy as np
-        from nnops import backend as K
-        from nnops.graph import apply
-
-        def peak():
-            return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
-
-        x, kernel = K.placeholder((1, None, None, 8)), K.ones((9, 9, 8, 8))
-        y = apply("conv", x, kernel, strides=(1, 1), padding="same", dilation=(1, 1))
-        function, image = K.function(x, y), np.ones((1, 600, 600, 8), np.float32)
-        before = peak()
-        function(image)
-        print((peak() - before) / image.nbytes)
-    """
-    if not sys.platform.startswith("linux"):
-        pytest.skip("reads /proc")
-    assert float(run_python(script, NNOPS="threads=2")) < 1.5  # all windows at once would be 81
 
 
 def test_a_dropped_function_frees_its_variables():

@@ -1,9 +1,17 @@
-import pytest
+import ctypes.util
 
-from nnops import kernels
+import pytest
+from support import require_engine
 
 
 @pytest.fixture(autouse=True)
-def needs_the_kernel():
-    if not kernels.available():
-        pytest.skip("the C kernel is not built")
+def on_exact(fresh_settings):
+    require_engine("exact")
+
+
+@pytest.fixture
+def restores_float_mode():
+    libm, environment = ctypes.CDLL(ctypes.util.find_library("m")), (ctypes.c_uint32 * 8)()
+    libm.fegetenv(environment)
+    yield
+    libm.fesetenv(environment)

@@ -1,18 +1,78 @@
-"""Plain float64 NumPy versions of the kernels, which judge them."""
+"""Plain NumPy versions of the kernels, which judge them: in their frozen order, or in float64."""
+
+from typing import NamedTuple
 
 import numpy as np
 
 GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
+BLOCK = 256
+
+
+def fused_multiply_add(a, b, c):
+    """`a * b + c`, rounded once. The float64 sum is rounded to odd, which makes that so."""
+    exact = a.astype("f8") * b
+    total = exact + c
+    part = total - exact
+    lost = (exact - (total - part)) + (c - part)
+    nudged = (lost != 0) & (total.view("i8") % 2 == 0)
+    return np.where(nudged, np.nextafter(total, np.copysign(np.inf, lost)), total).astype("f4")
+
+
+def product(a, b):
+    """Chains of `BLOCK` fused steps, added in order."""
+    total = np.zeros((len(a), b.shape[1]), "f4")
+    for first in range(0, len(b), BLOCK):
+        chain = np.zeros_like(total)
+        for k in range(first, min(first + BLOCK, len(b))):
+            chain = fused_multiply_add(a[:, k, None], b[k], chain)
+        total += chain
+    return total
+
+
+def wide_sum(x):
+    """Over the first axis, as eight strands in float64."""
+    return sum(sum(x[first::8].astype("f8")) for first in range(8))
+
+
+def blocked_sum(x):
+    return sum(wide_sum(x[first : first + BLOCK]) for first in range(0, len(x), BLOCK)).astype("f4")
+
+
+class Stack(NamedTuple):
+    mode: str
+    inputs: int
+    units: int
+    layers: int = 1
+    bidirectional: bool = False
+
+    directions = property(lambda self: 1 + self.bidirectional)
+    cells = property(lambda self: self.layers * self.directions)
+    states = property(lambda self: 1 + (self.mode == "lstm"))
+
+    @property
+    def widths(self):
+        """Of each cell's input."""
+        deeper = [self.directions * self.units] * (self.cells - self.directions)
+        return [self.inputs] * self.directions + deeper
+
+    @property
+    def size(self):
+        return GATES[self.mode] * self.units * sum(n + self.units + 2 for n in self.widths)
+
+    def split(self, params):
+        """`(W, R, bW, bR)` for each cell. cuDNN's buffer has all matrices, then all biases."""
+        rows = GATES[self.mode] * self.units
+        ends = rows * np.cumsum([n for width in self.widths for n in (width, self.units)])
+        *flat, biases = np.split(params, ends)
+        matrices, biases = [x.reshape(rows, -1) for x in flat], biases.reshape(-1, rows)
+        return [(*matrices[i : i + 2], *biases[i : i + 2]) for i in range(0, len(matrices), 2)]
 
 
 def random_rnn(rng, stack, batch, time, ragged=True):
-    """Arguments `(x, params, states, lengths)` for a `kernels.Stack`."""
-    cells = stack.layers * stack.directions
-    inputs = stack.inputs + (stack.layers - 1) * stack.directions * stack.units
-    per_unit = stack.directions * inputs + cells * (stack.units + 2)
+    """Arguments `(x, params, states, lengths)` for a `Stack`."""
     scale = 1 / np.sqrt(stack.units + stack.inputs)
-    params = rng.uniform(-scale, scale, GATES[stack.mode] * stack.units * per_unit)
-    states = rng.uniform(-1, 1, (1 + (stack.mode == "lstm"), cells, batch, stack.units))
+    params = rng.uniform(-scale, scale, stack.size)
+    states = rng.uniform(-1, 1, (stack.states, stack.cells, batch, stack.units))
     x = rng.uniform(-2, 2, (batch, time, stack.inputs))
     lengths = rng.integers(0, time + 1, batch) if ragged else None
     return x.astype("f4"), params.astype("f4"), list(states.astype("f4")), lengths

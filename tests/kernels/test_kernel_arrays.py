@@ -3,16 +3,22 @@
 import itertools
 from fractions import Fraction
 
+import kernel_reference as reference
 import numpy as np
 import pytest
+from kernel_calls import compute, evaluate
 from support import assert_same_bits, randn
 
 import nnops
-from nnops import kernels
+from nnops import backend as K
 
 
-def matmul(a, b, **options):
-    return kernels.matmul(a, kernels.pack(b), **options)
+def matmul(a, b):
+    return compute("matmul", a, b)
+
+
+def sum_(x, axes, keepdims=False):
+    return compute("sum", x, axes=axes, keepdims=keepdims)
 
 
 def rounded(exact):
@@ -30,6 +36,7 @@ def test_a_product_is_chains_of_256_fused_steps_added_in_order():
             chain = rounded(Fraction(float(left)) * Fraction(float(right)) + Fraction(float(chain)))
         expected[i, j] += chain
     assert_same_bits(matmul(a, b), expected)
+    assert_same_bits(reference.product(a, b), expected)
 
 
 @pytest.mark.parametrize(
@@ -54,12 +61,13 @@ def test_matmul_matches_numpy_in_any_layout(left, right):
     np.testing.assert_allclose(product, a.astype("f8") @ b, rtol=0, atol=1e-4)
     assert product.shape == (a @ b).shape
     assert_same_bits(matmul(np.asfortranarray(a), b.mT.copy().mT), product)
+    assert_same_bits(evaluate(lambda a, b: a.T @ b.T, a.T.copy(), b.T.copy()), product)
 
 
 def test_a_fused_bias_and_relu_change_no_bit():
     a, b, bias = randn(100, 300), randn(300, 1100, seed=1), randn(1100, seed=2)
-    separate = kernels.apply("relu", matmul(a, b) + bias)
-    assert_same_bits(matmul(a, b, bias=bias, relu=True), separate)
+    separate = compute("relu", matmul(a, b) + bias)
+    assert_same_bits(evaluate(lambda a, b, c: K.relu(a @ b + c), a, b, bias), separate)
 
 
 def test_a_row_has_the_same_bits_alone_and_with_any_threads():
@@ -72,7 +80,7 @@ def test_a_row_has_the_same_bits_alone_and_with_any_threads():
 
 def test_long_sums_do_not_stall():
     ones = np.ones(2**24 + 2**20, "f4")
-    assert kernels.sum_(ones, (0,)) == kernels.cumsum(ones, 0)[-1] == len(ones)
+    assert sum_(ones, (0,)) == compute("cumsum", ones, axis=0)[-1] == len(ones)
 
 
 @pytest.mark.parametrize("shape", [(5, 300, 70), (3, 1, 1), (2, 9, 0), (0, 3, 2)])
@@ -80,9 +88,9 @@ def test_sums_match_float64(shape):
     x = randn(*shape)
     for axes in [(0,), (1,), (2,), (0, 1), (0, 2), (0, 1, 2)]:
         expected = x.sum(axes, "f8", keepdims=True).astype("f4")
-        np.testing.assert_array_max_ulp(kernels.sum_(x, axes, keepdims=True), expected, 1)
+        np.testing.assert_array_max_ulp(sum_(x, axes, keepdims=True), expected, 1)
     for axis in range(3):
-        assert_same_bits(kernels.cumsum(x, axis), x.cumsum(axis, "f8").astype("f4"))
+        assert_same_bits(compute("cumsum", x, axis=axis), x.cumsum(axis, "f8").astype("f4"))
 
 
 def test_a_sum_is_eight_strands_wherever_its_axis_lies():
@@ -92,9 +100,9 @@ def test_a_sum_is_eight_strands_wherever_its_axis_lies():
     x = np.concatenate([x, -x[:, ::-1], x[:, :3] * 1e-20], axis=1)  # so that the order shows
     strands = [x[:, first::8].cumsum(1, "f8")[:, -1] for first in range(8)]
     expected = sum(strands).astype("f4")
-    assert_same_bits(kernels.sum_(x, (1,)), expected)
-    assert_same_bits(kernels.sum_(x.T, (0,)), expected)
-    assert_same_bits(kernels.sum_(x.T[:, :1], (0,)), expected[:1])
+    assert_same_bits(sum_(x, (1,)), expected)
+    assert_same_bits(sum_(x.T, (0,)), expected)
+    assert_same_bits(sum_(x.T[:, :1], (0,)), expected[:1])
 
 
 @pytest.mark.parametrize("width", [1, 3, 16, 1001])
@@ -104,17 +112,17 @@ def test_softmax_matches_float64_even_for_huge_and_masked_logits(width):
     x[3, 1:] = -np.inf
     logs = x - x.max(1, keepdims=True).astype("f8")
     logs -= np.log(np.exp(logs).sum(1, keepdims=True))
-    np.testing.assert_allclose(kernels.softmax(x), np.exp(logs), rtol=1e-5, atol=1e-37)
-    np.testing.assert_allclose(kernels.softmax(x, logarithm=True), logs, rtol=3e-7, atol=1e-9)
+    np.testing.assert_allclose(compute("softmax", x), np.exp(logs), rtol=1e-5, atol=1e-37)
+    np.testing.assert_allclose(compute("log_softmax", x), logs, rtol=3e-7, atol=1e-9)
 
 
 def test_nan_spreads_through_softmax_and_max_pooling():
     for position in range(20):
         x = randn(20)
         x[position] = np.nan
-        assert np.isnan(kernels.softmax(x)).all()
+        assert np.isnan(compute("softmax", x)).all()
         attrs = {"window": (4, 5), "strides": (1, 1), "padding": "valid", "mode": "max"}
-        assert np.isnan(kernels.pool(x.reshape(1, 4, 5, 1), **attrs)).all()
+        assert np.isnan(compute("pool", x.reshape(1, 4, 5, 1), **attrs)).all()
 
 
 def test_a_convolution_is_the_product_of_its_flattened_windows():
@@ -123,4 +131,4 @@ def test_a_convolution_is_the_product_of_its_flattened_windows():
     windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))
     expected = matmul(np.moveaxis(windows, 3, 5).reshape(3, 9, 14, -1), kernel.reshape(-1, 21))
     attrs = {"strides": (1, 1), "padding": "same", "dilation": (1, 1)}
-    assert_same_bits(kernels.conv(x, kernels.pack_conv(kernel), **attrs), expected)
+    assert_same_bits(compute("conv", x, kernel, **attrs), expected)

@@ -12,8 +12,11 @@ from pathlib import Path
 import pytest
 from support import ROOT, run_python
 
-PINNED = "a44d20a0319a466b"  # what driver.c prints under version 1 of the arithmetic
+# What driver.c prints under version 1 of the arithmetic, and under version 1 of training.
+PINNED = "a44d20a0319a466b"
+PINNED_TRAINING = "dd975a02a0954cb5"
 SOURCES = ROOT / "nnops" / "kernels" / "csrc"
+BINDINGS = ("module", "call", "plan", "program", "entries", "arena")  # the driver needs none
 
 
 def run(*command, **options):
@@ -26,7 +29,7 @@ def build_driver(folder, compiler, *flags):
     pytest.importorskip("setuptools")
     if not shutil.which(compiler):
         pytest.skip(f"{compiler} is not installed")
-    sources = [path for path in SOURCES.glob("*.c") if path.stem not in ("module", "call")]
+    sources = [path for path in SOURCES.glob("*.c") if path.stem not in BINDINGS]
     sources.append(Path(__file__).with_name("driver.c"))
     release = runpy.run_path(str(ROOT / "setup.py"))["FLAGS"]
     run(compiler, *release, *flags, f"-I{SOURCES}", *sources, "-lm", "-o", folder / "driver")
@@ -36,16 +39,18 @@ def build_driver(folder, compiler, *flags):
 def test_random_odd_shapes_are_clean_under_address_sanitizer(tmp_path):
     driver = build_driver(tmp_path, "cc", "-Og", "-fsanitize=address")
     for isa, threads in [("generic", "2"), ("avx2", "1"), ("avx2", "7"), ("avx512", "3")]:
-        assert run(driver, isa, threads) == PINNED
+        assert run(driver, isa, threads).split() == [PINNED, PINNED_TRAINING]
     for threads in ("1", "3"):
-        assert run(driver, "avx2", threads, "interrupt") != PINNED
+        assert {PINNED, PINNED_TRAINING}.isdisjoint(
+            run(driver, "avx2", threads, "interrupt").split()
+        )
 
 
 def test_arm_gives_the_same_bits(tmp_path):
     if platform.machine() != "x86_64" or not shutil.which("qemu-aarch64"):
         pytest.skip("needs qemu-aarch64 on x86-64")
     driver = build_driver(tmp_path, "aarch64-linux-gnu-gcc", "-O2", "-static", "-Wall", "-Werror")
-    assert run("qemu-aarch64", driver, "generic", "2") == PINNED
+    assert run("qemu-aarch64", driver, "generic", "2").split() == [PINNED, PINNED_TRAINING]
 
 
 def test_an_install_without_a_compiler_runs_on_tensorflow_and_warns_once(tmp_path):

@@ -5,9 +5,10 @@ import math
 
 import numpy as np
 import pytest
+from kernel_calls import compute
 from support import assert_same_bits
 
-from nnops import kernels
+from nnops.graph import PRIMITIVES
 
 TINY = float(np.finfo("f4").tiny)
 SPECIAL = np.array(
@@ -28,6 +29,11 @@ BOUNDS = {
     "cos": (np.cos, 0.51),
     "relu": (lambda x: np.maximum(x, 0) + 0, 0),
 }
+AS_IN_NUMPY = {
+    *("add", "subtract", "multiply", "divide", "sqrt", "floor_divide", "mod", "floor", "round"),
+    *("negative", "abs", "sign", "maximum", "minimum", "less", "less_equal", "equal", "where"),
+    *("and", "or", "not", "cast", "identity", "stop_gradient"),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -46,7 +52,8 @@ def check(actual, true, bound):
 
 
 def test_every_function_has_a_bound():
-    assert set(BOUNDS) == set(kernels.FUNCTIONS)
+    elementwise = {name for name, record in PRIMITIVES.items() if record.is_elementwise}
+    assert elementwise - AS_IN_NUMPY == {*BOUNDS, "power"}
 
 
 @pytest.mark.parametrize("name", BOUNDS)
@@ -57,7 +64,7 @@ def test_error_bound_over_the_whole_range(name):
         [SPECIAL, every_size, np.linspace(-110, 110, 200_001, dtype="f4"), near_zeros_of_sine]
     )
     function, bound = BOUNDS[name]
-    actual, true = kernels.apply(name, x), function(x.astype("f8"))
+    actual, true = compute(name, x), function(x.astype("f8"))
     if name == "sigmoid":  # where the result is denormal, the bound is absolute
         small = (true > 0) & (true < TINY)
         assert np.all((actual[small] >= 0) & (actual[small] <= TINY))
@@ -67,11 +74,11 @@ def test_error_bound_over_the_whole_range(name):
 
 def test_activations_stay_in_range_and_reach_their_limits():
     x = np.linspace(-100, 100, 400_001, dtype="f4")
-    sigmoid, tanh = kernels.apply("sigmoid", x), kernels.apply("tanh", x)
+    sigmoid, tanh = compute("sigmoid", x), compute("tanh", x)
     assert (sigmoid.min(), sigmoid.max(), tanh.min(), tanh.max()) == (0, 1, -1, 1)
-    assert_same_bits(kernels.apply("tanh", -x), -tanh)
-    assert kernels.apply("sigmoid", np.zeros((), "f4")) == 0.5
-    assert kernels.apply("exp", np.zeros((), "f4")) == 1
+    assert_same_bits(compute("tanh", -x), -tanh)
+    assert compute("sigmoid", np.zeros((), "f4")) == 0.5
+    assert compute("exp", np.zeros((), "f4")) == 1
 
 
 def test_power_has_its_bound_and_the_special_cases_of_c():
@@ -81,17 +88,17 @@ def test_power_has_its_bound_and_the_special_cases_of_c():
     near_one = [1 + rng.normal(size=100_000) * 1e-5, rng.normal(size=100_000) * 1e6]
     negative = [rng.uniform(-9, 0, 100_000), rng.integers(-40, 40, 100_000)]
     x, y = np.concatenate([special, wide, near_one, negative], axis=1).astype("f4")
-    check(kernels.power(x, y), np.power(x.astype("f8"), y.astype("f8")), 0.51)
+    check(compute("power", x, y), np.power(x.astype("f8"), y.astype("f8")), 0.51)
 
 
 def test_power_is_exact_where_the_result_is_a_float():
     x = np.arange(-200, 200, dtype="f4")
     for exponent, expected in [(1, x), (2, x * x), (3, x * x * x)]:
-        np.testing.assert_array_equal(kernels.power(x, np.array(exponent, "f4")), expected)
-    np.testing.assert_array_equal(kernels.power(x * x, np.array(0.5, "f4")), abs(x))
+        np.testing.assert_array_equal(compute("power", x, np.array(exponent, "f4")), expected)
+    np.testing.assert_array_equal(compute("power", x * x, np.array(0.5, "f4")), abs(x))
 
 
 def test_canonicalize_touches_only_nans():
     bits = np.array([0xFFC00000, 0x7F800001, 0xFF800000, 0x80000000, 1] * 7, "u4")
-    kernels.canonicalize(bits.view("f4"))
-    assert bits.tolist() == [0x7FC00000, 0x7FC00000, 0xFF800000, 0x80000000, 1] * 7
+    found = compute("identity", bits.view("f4")).view("u4")
+    assert found.tolist() == [0x7FC00000, 0x7FC00000, 0xFF800000, 0x80000000, 1] * 7
