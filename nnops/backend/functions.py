@@ -1,6 +1,5 @@
 """Compiling graphs into functions of arrays."""
 
-import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -18,10 +17,11 @@ from nnops.graph.mode import is_training
 from nnops.graph.passes.lowering import live_nodes
 from nnops.graph.spec import as_array, compatible
 from nnops.graph.traversal import leaves, map_leaves, map_tensors, tensors_in, topological_order
+from nnops.graph.variable import lock_across_forks
 
 _EVAL_CACHE_SIZE = 16
 
-_compiling = threading.RLock()
+_compiling = lock_across_forks()
 
 
 class _Compiled(NamedTuple):

@@ -1,6 +1,5 @@
 """Pairs of a variable and its new value, checked."""
 
-import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,9 +8,10 @@ import numpy as np
 from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph import Tensor, Update, Variable, as_tensor
 from nnops.graph.spec import compatible
+from nnops.graph.variable import lock_across_forks
 
 # Whatever assigns takes turns, since two functions may share the variables that they update.
-assigning = threading.RLock()
+assigning = lock_across_forks()
 
 
 def checked_variable(value: object, action: str) -> Variable:

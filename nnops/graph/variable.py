@@ -1,6 +1,7 @@
 """Variables: graph nodes that hold a value, on the host and on any engine that took it over."""
 
 import itertools
+import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable
@@ -29,7 +30,19 @@ Loader = Callable[[], np.ndarray]
 
 _alive: "weakref.WeakValueDictionary[int, Variable]" = weakref.WeakValueDictionary()
 next_serial = itertools.count().__next__  # orders things by when they were made
-lock = threading.RLock()
+
+
+def lock_across_forks() -> "threading.RLock":
+    """A lock that `fork` waits for, since no thread of the child would ever release it."""
+    made = threading.RLock()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(
+            before=made.acquire, after_in_parent=made.release, after_in_child=made.release
+        )
+    return made
+
+
+lock = lock_across_forks()
 
 
 def _frozen(array: np.ndarray) -> np.ndarray:

@@ -112,13 +112,13 @@ class _Encoder:
 
     def _loop(self, loop: Repetition) -> None:
         count, counter, end = self._size(loop.count), self._register(), self._register()
-        invariants = loop.invariants()
+        invariants = set(loop.invariants)
         self._emit("loop", counter, count, end)
         start = self._register(len(self._code))
         self._known = self._known.new_child({loop.counter.symbol: counter})
         self._known.update({buffer: self._operand(view) for buffer, view in loop.aliases.items()})
         (order,) = ordered({*loop.aliases, *invariants}, loop.body)
-        self._steps(order, kept=set(self._slots) | set(loop.body))
+        self._steps(order, kept={*invariants, *loop.body})
         for step in dict.fromkeys(loop.body):
             if isinstance(step, Buffer) and step not in invariants:
                 self._emit("release", self._size(self._slots[step]))

@@ -1,5 +1,7 @@
 """What a plan is made of: buffers, strided views of them, and the calls that fill them."""
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnops.engines.schedule import needed
 from nnops.graph.sizes import Dim, Size
+from nnops.graph.traversal import post_order
 
 
 @dataclass(eq=False)
@@ -69,6 +71,20 @@ class View:
         fills = self.count * self.dtype.itemsize == self.buffer.nbytes
         return fills and self.offset == 0 and self.is_contiguous
 
+    @property
+    def is_surely_inside(self) -> bool:
+        """Whether it lies within its buffer, whatever the checks on sizes will find."""
+        numbers: Any = self.offset, self.buffer.nbytes, *self.sizes, *self.strides
+        if any(isinstance(n, Size) for n in numbers):
+            return False
+        (offset, nbytes), axes = (
+            numbers[:2],
+            zip(numbers[2:], numbers[2 + len(self.sizes) :], strict=False),
+        )
+        reaches = [(size - 1) * stride for size, stride in axes]
+        low, high = (offset + sum(pick(n, 0) for n in reaches) for pick in (min, max))
+        return 0 in self.sizes or (low >= 0 and (high + 1) * self.dtype.itemsize <= nbytes)
+
     def arranged(self, sizes: Sequence[Dim], strides: Sequence[Dim], shift: Dim = 0) -> "View":
         return replace(self, sizes=tuple(sizes), strides=tuple(strides), offset=self.offset + shift)
 
@@ -117,6 +133,7 @@ class Call:
     """Instructions that together fill some buffers."""
 
     after: "Call | None" = None  # the latest to read a size from data, which this may rely on
+    serial: int = field(default_factory=itertools.count().__next__)
     instructions: list[Instruction] = field(default_factory=list)
     writes: list[Buffer] = field(default_factory=list)
     # For some of those, the buffers whose memory they may take over if nothing later reads them.
@@ -159,20 +176,26 @@ class Repetition:
     count: Dim
     aliases: dict[Buffer, View]  # the body's own names for where it reads and writes at each step
     body: list[Buffer | Call]
+    first: int  # the serial number from which on calls can be part of the body
 
+    @functools.cached_property
     def invariants(self) -> list[Buffer | Call]:
         """What the body reads that is the same at every step, and so is computed before it."""
         varying: set[Buffer | Call] = set(self.aliases)
         found: dict[Buffer | Call, None] = {}
-        for step in needed(self.body):
-            if not varying.isdisjoint(arguments := step.arguments):
+
+        def needs(step: Buffer | Call) -> Sequence[Buffer | Call]:
+            return () if isinstance(step, Call) and step.serial < self.first else step.arguments
+
+        for step in post_order(self.body, needs):
+            if not varying.isdisjoint(arguments := needs(step)):
                 varying.add(step)
                 found.update((x, None) for x in arguments if x not in varying)
         found.update((step, None) for step in self.body if step not in varying)
         return list(found)
 
     def operands(self) -> list[Any]:
-        return [self.count, *self.aliases.values(), *self.invariants()]
+        return [self.count, *self.aliases.values(), *self.invariants]
 
 
 class Check(NamedTuple):

@@ -54,7 +54,7 @@ class Chain:
 
     @property
     def keeps_rows(self) -> bool:
-        return any(node.primitive in (*_ROW_SUMS, *_SOFTMAXES) for node in self.per_row)
+        return any(per_row or x.primitive in _SOFTMAXES for x, per_row in self.per_row.items())
 
 
 class Fuser:

@@ -59,7 +59,9 @@ def _plan(b: Builder, program: Program) -> Plan:
     fixed = {
         view.buffer for v, view in variables.items() if v not in updates and None not in v.shape
     }
-    caches = [_cache(buffers, variables) for buffers in _cacheable(roots, fixed)]
+    # Caches are filled before the checks are made, and a check on two numbers is sure to fail.
+    is_sound = not any(type(c.a) is type(c.b) is int for c in b.checks.values())
+    caches = [_cache(buffers, variables) for buffers in _cacheable(roots, fixed) if is_sound]
     cached = {view.buffer for cache in caches for view in cache.outputs}
     commits = _in_place(b, small, roots, updates, cached)
 
@@ -195,9 +197,11 @@ def _has_known_sizes(step: Step) -> bool:
     if isinstance(step, Buffer):
         return True
     operands: list[Any] = [*step.operands(), *(buffer.nbytes for buffer in step.writes)]
-    offsets = (x.offset if isinstance(x, View) else x for x in operands)
+    are_known = (
+        x.is_surely_inside if isinstance(x, View) else not isinstance(x, Size) for x in operands
+    )
     reads_size = any(kernel in ("load", "loop") for kernel, _ in step.instructions)
-    return not reads_size and not any(isinstance(x, Size) for x in offsets)
+    return not reads_size and all(are_known)
 
 
 def _cache(buffers: list[Buffer], variables: dict[Variable, View]) -> Plan:

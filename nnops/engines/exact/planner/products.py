@@ -138,6 +138,8 @@ def finished_by_product(b: Builder, node: Tensor) -> View | None:
         bias = node.inputs[1]
         if operands[-2:] != [0, False] or bias.sizes != source.sizes[-1:] or None in bias.shape:
             return None
+        if call.after is not b.latest_load:  # The bias may rely on a check that comes too late.
+            return None
         operands[-2] = b.contiguous(bias)
     elif kernel == "conv":
         pooling = _windows(b, source.sizes, node.sizes, node.attrs["window"], node.attrs)

@@ -100,7 +100,7 @@ def _scan(b: Builder, node: Tensor) -> list[View]:
     views, call = list(map(b.view, node.inputs)), b.call()
     steps, counter = views[count].sizes[0], Size.unknown()
     step = steps - 1 - counter if node.attrs["reverse"] else counter
-    loop = Repetition(counter, steps, {}, [])
+    loop = Repetition(counter, steps, {}, [], call.serial)
 
     def aliased(view: View) -> View:
         loop.aliases[buffer := Buffer(0)] = view
