@@ -16,8 +16,6 @@ import nnops
 from benchmarks import harness
 from nnops import backend as K
 
-DEFAULT = False
-
 LAYERS, CLASSES, STEPS_PER_RUN = 2, 10, 10
 # (batch, time, input, units)
 SIZES = [(32, 100, 64, 128), (64, 100, 256, 512), (256, 200, 512, 1024)]
