@@ -8,7 +8,7 @@ import numpy as np
 from benchmarks import harness, processes
 from benchmarks.harness import Options, Peers, Table, Times, factor, ms, take_turns
 from benchmarks.rnn_peers import Case, Size
-from nnops import kernels
+from nnops import backend as K
 
 MAIN = [Size(32, 100, 64, 128), Size(64, 100, 256, 512)]
 ODD = [Size(31, 100, 67, 131), Size(61, 100, 250, 499)]
@@ -31,8 +31,9 @@ def with_matmul_rate(peers: Peers, rounds: int, warm_ups: int) -> tuple[Times, f
     import torch
 
     a = np.random.default_rng(0).standard_normal((1536, 1536), np.float32)
-    tensor, packed = torch.from_numpy(a), kernels.pack(a)
-    products = {"mm": lambda: tensor @ tensor, "kernel mm": lambda: kernels.matmul(a, packed)}
+    tensor, x = torch.from_numpy(a), K.placeholder(a.shape)
+    product = K.function(x, K.matmul(x, K.variable(a)), engine="exact")
+    products = {"mm": lambda: tensor @ tensor, "kernel mm": lambda: product(a)}
     times = take_turns({**peers, **products}, rounds, warm_ups)
     return times, 2 * len(a) ** 3 / min(map(times.pop, products))
 
