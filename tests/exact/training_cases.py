@@ -94,14 +94,14 @@ def other_ops():
 
 
 def denormals():
-    """The gradients that reach the first layers lie about the end of float32's normal range."""
+    """One branch's gradients lie about the size that an RNN flushes, and the other's underflow."""
 
     def branch(scale):
         layers = [N.Conv(3, 2), N.Pool(), N.LSTM(4, return_sequences=False)]
         return N.Sequence([*layers, lambda x: x * scale])
 
     optimizer = functools.partial(K.optimizers.SGD, momentum=0.5)
-    return steps([N.Parallel([branch(3e-36), branch(1e-37)])], numbers(3, 9, 2), optimizer)
+    return steps([N.Parallel([branch(1e-25), branch(1e-37)])], numbers(3, 9, 2), optimizer)
 
 
 def optimized(name, **options):
