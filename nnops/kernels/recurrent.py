@@ -9,7 +9,7 @@ import numpy as np
 from nnops.errors import ShapeError
 from nnops.graph import geometry
 from nnops.graph.primitives.recurrent import check_lengths
-from nnops.kernels.runtime import PANEL, dense, empty, native, panels, threads
+from nnops.kernels.runtime import PANEL, dense, empty, native, padded, threads
 
 Arrays = Sequence[np.ndarray]
 
@@ -50,7 +50,7 @@ class Stack:
         packed = []
         for weights in self.split(dense(params)):
             columns, inputs = weights[0].shape
-            packed.append(empty((inputs + self.units + 2, panels(columns), PANEL)))
+            packed.append(empty((inputs + self.units + 2, padded(columns) // PANEL, PANEL)))
             native.pack_rnn(self.mode, weights, packed[-1], threads())
         return packed
 
@@ -69,7 +69,7 @@ class Stack:
         x, h0 = dense(x), dense(states[0])
         h, *c = [state.copy() for state in states]
         slots = 5 if self.mode in ("lstm", "gru") else 1
-        record_shape = (time, batch, slots * panels(self.units) * PANEL)
+        record_shape = (time, batch, slots * padded(self.units))
         for first in range(0, len(packed), self.directions):
             y = empty((batch, time, self.directions * self.units))
             records = [] if tape is None else [empty(record_shape) for _ in range(self.directions)]

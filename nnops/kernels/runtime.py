@@ -8,6 +8,7 @@ import numpy as np
 
 from nnops import settings
 from nnops.errors import ArgumentError, DTypeError
+from nnops.graph.geometry import Length
 
 try:
     import nnops.kernels._native as native
@@ -36,12 +37,9 @@ def threads() -> int:
     return settings.current().threads
 
 
-def panels(columns: int) -> int:
-    return -(-columns // PANEL)
-
-
-def padded(columns: int) -> int:
-    return panels(columns) * PANEL
+def padded(columns: Length) -> Length:
+    """To a whole number of panels."""
+    return (columns + (PANEL - 1)) // PANEL * PANEL
 
 
 def aligned_copy(x: np.ndarray) -> np.ndarray:

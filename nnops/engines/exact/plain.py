@@ -118,14 +118,15 @@ def _conv_kernel_gradient(
 ) -> np.ndarray:
     dkernel = np.zeros((*window, x.shape[3], dy.shape[3]), x.dtype)
     for tap, inside, covered in _taps(x.shape[1:3], window, **attrs) if dy.size else ():
-        dkernel[tap] = np.tensordot(x[covered], dy[inside], [(0, 1, 2)] * 2)
+        dkernel[tap] = np.tensordot(x[covered], dy[inside], ((0, 1, 2), (0, 1, 2)))
     return dkernel
 
 
 def _scatter_add(x: np.ndarray, indices: np.ndarray, updates: np.ndarray, *, axis: int) -> Any:
     check_indices([int(indices.min()), int(indices.max())] if indices.size else [], x.shape[axis])
     total = x.copy()
-    np.add.at(total, (*[slice(None)] * axis, indices), updates)
+    place: Any = *[slice(None)] * axis, indices
+    np.add.at(total, place, updates)
     return total
 
 

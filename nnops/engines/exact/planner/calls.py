@@ -74,16 +74,13 @@ class View:
     @property
     def is_surely_inside(self) -> bool:
         """Whether it lies within its buffer, whatever the checks on sizes will find."""
-        numbers: Any = self.offset, self.buffer.nbytes, *self.sizes, *self.strides
+        view: Any = self
+        numbers = view.offset, view.buffer.nbytes, *view.sizes, *view.strides
         if any(isinstance(n, Size) for n in numbers):
             return False
-        (offset, nbytes), axes = (
-            numbers[:2],
-            zip(numbers[2:], numbers[2 + len(self.sizes) :], strict=False),
-        )
-        reaches = [(size - 1) * stride for size, stride in axes]
-        low, high = (offset + sum(pick(n, 0) for n in reaches) for pick in (min, max))
-        return 0 in self.sizes or (low >= 0 and (high + 1) * self.dtype.itemsize <= nbytes)
+        reaches = [(n - 1) * stride for n, stride in zip(view.sizes, view.strides, strict=True)]
+        low, high = (view.offset + sum(pick(n, 0) for n in reaches) for pick in (min, max))
+        return 0 in view.sizes or (low >= 0 and high * view.dtype.itemsize < view.buffer.nbytes)
 
     def arranged(self, sizes: Sequence[Dim], strides: Sequence[Dim], shift: Dim = 0) -> "View":
         return replace(self, sizes=tuple(sizes), strides=tuple(strides), offset=self.offset + shift)

@@ -78,8 +78,8 @@ def _translate_node(b: Builder, node: Tensor) -> None:
         b.load_sizes(node.sizes)
         for size in node.sizes:
             b.require_at_least(size, 0, "a size cannot be negative, got {}")
-    size = None if node.ndim or node.symbolic is None else node.symbolic.item()
-    if node.primitive == "size" or (isinstance(size, Size) and not size.from_data):
+    value = None if node.ndim or node.symbolic is None else node.symbolic.item()
+    if node.primitive == "size" or (isinstance(value, Size) and not value.from_data):
         b.values[node] = size_as_tensor(b, node)
     elif node.primitive == "scan":
         b.values[node] = _scan(b, node)
