@@ -12,6 +12,7 @@ from typing import Any
 
 from nnops.errors import DTypeError, ShapeError
 from nnops.graph import Spec, Tensor, apply, items
+from nnops.graph.mode import context
 from nnops.graph.spec import as_dtype
 from nnops.graph.traversal import map_leaves, map_tensors, tensors_in
 
@@ -49,6 +50,8 @@ class _Call:
     def __init__(self, op: Callable[..., Any], template: list[Any]) -> None:
         self.op, self.template = op, template
         self.label = f"tf.{next(iter(getattr(op, '_tf_api_names', ())), op.__name__)}"
+        caller: Any = context().caller
+        self.place: str | None = caller and caller.place()  # to blame, if it has no gradient
 
     @property
     def leaves_first_axis_unpadded(self) -> bool:

@@ -46,13 +46,15 @@ def kernel_available() -> bool:
 
 def _compile(program: Program, name: str, device: str) -> Executable:
     engine = _load(name)
-    translated = (translate if name == "exact" else decompose)(program, engine.supports)
+    translated = translate(program, engine.supports)
     if lacking := unsupported(translated, engine.supports):
         raise EngineError(
             f'the {name} engine cannot run {label(lacking[0])}; use engine="tensorflow" or "auto"'
         )
     executable = engine.compile_program(translated, device)
     if program.find("rnn") and len(translated.find("scan")) > len(program.find("scan")):
+        if device == "cpu" and name == "tensorflow":
+            kernel_available()
         fused = executable.implementation.get("rnn")
         executable.implementation["rnn"] = ", ".join(sorted({"loop", fused or "loop"}))
     return executable

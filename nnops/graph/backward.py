@@ -3,6 +3,9 @@
 docs/arithmetic.md specifies its order, on which the bits of training depend.
 """
 
+import functools
+import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from nnops.errors import NoGradientError
@@ -33,27 +36,23 @@ def pull_back(
         if not active.isdisjoint(node.inputs) and _passes_gradients(node):
             active.add(node)
 
-    totals: dict[tuple[Tensor, int], Tensor] = {}  # for each result of a node
-
-    def contribute(node: Tensor, position: int, part: Tensor) -> None:
-        key = node, position
-        totals[key] = totals[key] + part if key in totals else part
-
+    parts: dict[tuple[Tensor, int], list[Tensor]] = defaultdict(list)  # for each result of a node
+    totals: dict[Tensor, Tensor | None] = {}
     for y, dy in given:
-        contribute(y, 0, dy)
+        parts[y, 0].append(dy)
     for node in reversed(order):
-        found = [totals.get((node, i)) for i in range(len(node.parts or [node]))]
-        wanted = [x in active for x in node.inputs]
-        if node not in active or node in ends or not any(wanted) or not any(map(_is_given, found)):
+        found = [_total(parts.pop((node, i), [])) for i in range(len(node.parts or [node]))]
+        totals[node], wanted = found[0], [x in active for x in node.inputs]
+        if node in ends or all(dy is None for dy in found) or not any(wanted):
             continue
+        back = Backward(items(node) or [node], found, wanted)
         if node.primitive == "item":
-            contribute(node.inputs[0], node.attrs["position"], totals[node, 0])
+            parts[node.inputs[0], node.attrs["position"]].append(back.dy)
             continue
-        parts = _apply_rule(node, Backward(items(node) or [node], found, wanted))
-        for x, part, is_wanted in zip(node.inputs, parts, wanted, strict=False):
+        for x, part, is_wanted in zip(node.inputs, _apply_rule(node, back), wanted, strict=False):
             if is_wanted and part is not None:
-                contribute(x, 0, summed_to(part, x))
-    return [totals.get((x, 0)) for x in targets]
+                parts[x, 0].append(summed_to(part, x))
+    return [totals.get(x) for x in targets]
 
 
 def pull_through(
@@ -71,8 +70,36 @@ def pull_through(
     return [found.get(i) for i in range(len(inputs))]
 
 
-def _is_given(gradient: Tensor | None) -> bool:
-    return gradient is not None
+def _total(parts: list[Tensor]) -> Tensor | None:
+    slices = [part for part in parts if part.primitive == "index_gradient"]
+    if (joined := _joined(slices)) is not None:
+        parts = [joined, *(part for part in parts if part.primitive != "index_gradient")]
+    return functools.reduce(operator.add, parts) if parts else None
+
+
+def _joined(slices: Sequence[Tensor]) -> Tensor | None:
+    """The sum of gradients of slices as one concatenation, if the slices are those of a split."""
+    pieces: list[tuple[int, Sequence[int], Tensor]] = []
+    for part in slices if len(slices) > 1 else ():
+        cuts = [(i, e) for i, e in enumerate(part.attrs["entries"]) if e != (None, None, None)]
+        if len(cuts) != 1 or cuts[0][1] is None or part.shape[cuts[0][0]] is None:
+            return None
+        (axis, entry), dy = cuts[0], part.inputs[0]
+        positions = range(part.shape[axis])
+        if isinstance(entry, int):
+            pieces.append((axis, [positions[entry]], dy[(*[slice(None)] * axis, None)]))
+        else:
+            pieces.append((axis, positions[slice(*entry)], dy))
+    if len({axis for axis, _, _ in pieces}) != 1:
+        return None
+    pieces.sort(key=lambda piece: list(piece[1][:1]))
+    covered = 0
+    for _, span, _ in pieces:
+        if span and (span[0], span[-1]) != (covered, covered + len(span) - 1):
+            return None
+        covered += len(span)
+    whole = apply("concatenate", *(dy for _, _, dy in pieces), axis=axis)
+    return shaped_like(whole, slices[0]) if covered == len(positions) else None
 
 
 def _passes_gradients(node: Tensor) -> bool:

@@ -242,13 +242,13 @@ def test_without_tensorflow():
         from nnops import backend as K
         w = K.variable(3.0, "float64")
         print(K.eval(w * w))
-        for engine in "auto", "tensorflow":
-            try:
-                K.eval(K.gradients(w * w, w), engine=engine)
-            except nnops.MissingPackageError as error:
-                print("pip install tensorflow" in str(error))
+        print(K.eval(K.gradients(w * w, w)))
+        try:
+            K.eval(K.gradients(w * w, w), engine="tensorflow")
+        except nnops.MissingPackageError as error:
+            print("pip install tensorflow" in str(error))
     """
-    assert run_python(code).split() == ["9.0", "True", "True"]
+    assert run_python(code).split() == ["9.0", "6.0", "True"]
 
 
 def test_a_deep_graph_needs_no_recursion():

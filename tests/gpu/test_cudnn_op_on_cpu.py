@@ -18,7 +18,7 @@ tf = pytest.importorskip("tensorflow")
 torch = pytest.importorskip("torch")
 
 from nnops.engines import tensorflow as engine  # noqa: E402
-from nnops.engines.tensorflow import rnn_cudnn, storage, table  # noqa: E402
+from nnops.engines.tensorflow import executable, rnn_cudnn, storage, table  # noqa: E402
 
 
 def cudnn(mode, bidirectional, lengths, x, params, *states):
@@ -76,7 +76,7 @@ def stand_in(*, input, input_h, input_c, params, sequence_lengths, rnn_mode, dir
 
 @pytest.fixture
 def pretend_gpu(monkeypatch):
-    monkeypatch.setattr(engine, "has_gpu", lambda: True)
+    monkeypatch.setattr(executable, "has_gpu", lambda: True)
     monkeypatch.setitem(storage.DEVICES, "gpu", "/CPU:0")
     nnops.configure(engine="tensorflow", device="gpu")
     rnn_cudnn.passes_self_check.cache_clear()
@@ -110,11 +110,11 @@ def test_the_real_op_is_traced_with_its_gradient(mode, losses):
     wrt = [X, *K.ComputationGraph(outputs).parameters]
     slopes = [slope for output in outputs[:losses] for slope in K.gradients(output, wrt)]
     program = lower([X, lengths], [*outputs, *slopes], training=False)
-    choice = {node: "cudnn" for node in program.nodes if node.primitive == "rnn"}
+    rows = table.TABLE | rnn_cudnn.ROWS
 
     @tf.function(autograph=False)
     def run(*inputs):
-        return engine.evaluate(program, inputs, lambda v: tf.constant(v.read()), choice)[0]
+        return engine.evaluate(program, inputs, lambda v: tf.constant(v.read()), rows)[0]
 
     traced = run.get_concrete_function(*(tf.TensorSpec(x.shape, x.dtype) for x in program.inputs))
     operations = traced.graph.get_operations()

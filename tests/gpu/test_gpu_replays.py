@@ -197,7 +197,7 @@ def test_a_gradient_penalty_through_an_rnn(check, mode):
         loss = K.mean(K.square(K.gradients(y, X) - 1))
         step = K.function(X, loss, K.optimizers.SGD(0.1).minimize(loss))
         yield from calls(step)
-        assert step.implementation["rnn"] == "loop"
+        assert step.implementation["rnn"] == "cudnn, loop"
 
     check(scenario)
 

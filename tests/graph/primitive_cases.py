@@ -1,5 +1,6 @@
 """At least one case for each primitive, with its value from NumPy, SciPy or cuDNN."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from support import cudnn_cases, randn
 
 from nnops import backend as K
 from nnops.graph import apply, items
+from nnops.graph.primitives.loops import Loop
 
 
 @dataclass
@@ -99,6 +101,7 @@ for dtype in ("int32", "int64"):
         )
         case(f"{name} at the limits of {dtype}", getattr(np, name), *operands)
 case("power", np.power, POSITIVE, ROW)
+case("multiply by itself", np.square, X, build=lambda x: x * x)
 for name in ("less", "less_equal", "equal"):
     case(name, getattr(np, name), X.round(), ROW.round())
 case("and", np.logical_and, X > 0, ROW > 0)
@@ -133,12 +136,37 @@ case(
 case("transpose", lambda x: x.transpose(2, 0, 1), CUBE, axes=(2, 0, 1))
 case("concatenate", lambda *parts: np.concatenate(parts, 1), X, COLUMN, X + 1, axis=1)
 case(
+    "concatenate around an unknown size",
+    lambda *parts: np.concatenate(parts * 2),
+    *(X, ROW[None]),
+    build=lambda x, row: K.concatenate(
+        [K.reshape(x, X.shape), row, K.reshape(x, X.shape), K.reshape(row, (1, 4))], 0
+    ),
+)
+case(
     "index",
     lambda x: x[-1, None, 1:, ::-2],
     CUBE,
     entries=(-1, None, (1, None, None), (None, None, -2)),
 )
+for name, parts in {
+    "that splits an axis": [np.s_[..., 1:3], np.s_[..., 3:], np.s_[..., 0]],
+    "that leaves a gap": [np.s_[..., 2:], np.s_[..., :1]],
+    "that overlaps": [np.s_[..., :2], np.s_[..., 1:3]],
+    "that interleaves": [np.s_[..., ::2], np.s_[..., 1::2]],
+}.items():
+
+    def cut(x, parts=parts):
+        return [x * 2, *(x[part] for part in parts)]
+
+    case(f"index {name}", cut, CUBE, build=cut, known_axes=1)
 case("take", lambda x, at: x[:, at], CUBE, [[2, 0], [2, 2]], axis=1)
+case(
+    "scatter_add",
+    lambda x, at, updates: x + np.einsum("aijc,ijb->abc", updates, np.eye(3)[at]),
+    *(CUBE, [[2, 0], [2, 2]], randn(2, 2, 2, 4)),
+    axis=1,
+)
 case("pad", lambda x: np.pad(x, ((1, 0), (2, 3))), X, widths=((1, 0), (2, 3)))
 
 case("matmul", np.matmul, X, X.T + 1)
@@ -202,6 +230,37 @@ for name in ("lstm-2-bi-ragged", "gru-1-uni-full"):
             apply("rnn", *inputs, **attrs)
         ),
         known_axes=1,
+    )
+
+
+def looped(reverse, first, xs, tokens, weights, scale):
+    """Two carries, one of integers, and captures that are multiplied, broadcast and indexed."""
+    loop = Loop(reverse)
+    h, count, x = loop.carry(first), loop.carry(K.constant(0, "int64")), loop.step(xs)
+    new = K.tanh(h @ weights + x * scale) + apply("take", weights, loop.step(tokens), axis=0)
+    finals, stacked = loop.close([new, count + 1], [new * h, count])
+    return [*finals, *stacked]
+
+
+def unrolled(reverse, h, xs, tokens, weights, scale):
+    products, counts = np.zeros((len(xs), *h.shape)), np.zeros(len(xs), int)
+    for count, t in enumerate(range(len(xs))[:: -1 if reverse else 1]):
+        h, old = np.tanh(h @ weights + xs[t] * scale) + weights[tokens[t]], h
+        products[t], counts[t] = h * old, count
+    return [h, len(xs), products, counts]
+
+
+for name, reverse, steps in (
+    ("forwards", False, 2),
+    ("backwards", True, 2),
+    ("of nothing", False, 0),
+):
+    case(
+        f"scan {name}",
+        functools.partial(unrolled, reverse),
+        *(X, CUBE[:steps], np.array([[3, 0, 3], [1, 3, 2]])[:steps], randn(4, 4, seed=6) / 2, ROW),
+        build=functools.partial(looped, reverse),
+        known_axes=int(reverse),
     )
 case("carry kept", lambda kept, fresh: kept, X, X + 1, axis=0)
 case("carry fresh", lambda kept, fresh: fresh, X[:0], X + 1, axis=0)

@@ -26,7 +26,11 @@ def test_on_each_engine(engine, case):
     case.check(K.function(inputs, case.outputs(inputs))(*case.arrays))
 
 
-@each_case
+@pytest.mark.parametrize(
+    "case",
+    [c for c in CASES if not PRIMITIVES[c.name.split()[0]].is_internal],
+    ids=lambda c: c.name,
+)
 def test_through_onnx(case):
     runtime = pytest.importorskip("onnxruntime")
     inputs = case.placeholders()

@@ -11,7 +11,7 @@ from nnops import backend as K
 from nnops.graph.passes.partition import partition
 from nnops.graph.traversal import leaves
 
-TEAM = SimpleNamespace(rank=1, size=2, all_sum=print, with_gradient=print)  # nothing is run
+TEAM = SimpleNamespace(rank=1, size=2, all_sum=print)  # nothing is run
 
 
 @pytest.mark.parametrize("case", [c for c in CASES if not c.batch_axis], ids=lambda c: c.name)

@@ -7,11 +7,12 @@ from support import assert_same_bits, randn
 import nnops
 from nnops import backend as K
 from nnops.graph import lower
+from nnops.graph.passes.gradients import translate
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 
-from nnops.engines.torch import flags, table  # noqa: E402
+from nnops.engines.torch import executable, flags, table  # noqa: E402
 from nnops.engines.torch.capture import FrequencyCache  # noqa: E402
 from nnops.engines.torch.plan import Plan  # noqa: E402
 
@@ -101,8 +102,12 @@ def test_a_step_never_reads_from_the_device():
     """Tensors on the `meta` device have no values, so any transfer to the host would fail."""
     X, _, _, loss = model(dropout=0.5)
     labels = K.placeholder((None,), "int64")
+    image = K.conv(X[..., None], K.variable(randn(1, 2, 1, 3)))
+    loss += K.sum(K.take(K.pool(image), labels, axis=3))
+    loss += K.sum(K.square(K.gradients(loss, X)))
     loss += K.losses.sparse_softmax_cross_entropy(labels, K.reshape(X, (K.shape(X)[0], -1)))
     program = lower([X, labels], [loss], K.optimizers.Adam().minimize(loss), training=True)
+    program = translate(program, executable.supports)
     plan = Plan(program, torch.device("meta"))
     fed = [torch.zeros(3, 2, 4), torch.zeros(3, dtype=torch.int64)]
     values = [torch.tensor(K.get_value(v)).to("meta") for v in program.variables]

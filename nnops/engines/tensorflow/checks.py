@@ -32,10 +32,29 @@ def with_shape(x: tf.Tensor, shape: Sequence[int | None], message: str) -> tf.Te
     return tf.slice(x, [0] * len(shape), [-1 if n is None else n for n in shape])
 
 
+def checked_lengths(lengths: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    """In int64, once they are known to fit the batch-major `x`."""
+    lengths, sizes = tf.cast(lengths, tf.int64), tf.shape(x, tf.int64)
+    fit = tf.reduce_all((lengths >= 0) & (lengths <= sizes[1]))
+    valid = tf.debugging.Assert(
+        fit & (tf.size(lengths, tf.int64) == sizes[0]),
+        ["rnn: expects one length for each row, from 0 to", sizes[1], "got", lengths],
+    )
+    with tf.control_dependencies([valid]):
+        return tf.identity(lengths)
+
+
+def in_range(indices: tf.Tensor, size: tf.Tensor) -> tf.Operation:
+    """The check that `gather` makes on a CPU, in its words."""
+    low, high = tf.reduce_min(indices), tf.reduce_max(indices)
+    message = ["indices =", tf.where(low < 0, low, high), "is not in [0,", size]
+    return tf.debugging.Assert((low >= 0) & (high < size), message)
+
+
 def translated(error: tf.errors.OpError) -> NNOpsError:
     """Our own error for one of TensorFlow's, which has nothing but its text."""
     text = error.message
-    if found := re.search(r"indices.* = (-?\d+) is not in \[0, (\d+)\)", text):
+    if found := re.search(r"indices.* =\]? \[?(-?\d+)\]? \[?is not in \[0,\]? \[?(\d+)", text):
         return index_error(int(found[1]), int(found[2]))
     if found := re.search(r"(?:\[|Error: )rnn: (expects .*)", text):
         return ShapeError(re.sub(r"[\[\]]", "", found[1]), primitive="rnn")

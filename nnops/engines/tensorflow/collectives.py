@@ -84,26 +84,12 @@ class Collectives:
     def all_sum(self, *parts: tf.Tensor) -> list[tf.Tensor]:
         """Each of `parts`, which share a dtype, summed over the workers by one all-reduce."""
         dtype = parts[0].dtype
-        flat = tf.stop_gradient(tf.concat([tf.reshape(part, [-1]) for part in parts], 0))
+        flat = tf.concat([tf.reshape(part, [-1]) for part in parts], 0)
         with tf.device(DEVICES["cpu"]):
             sent = tf.cast(flat, dtype if dtype.is_floating or dtype.size >= 4 else tf.int32)
             total = tf.cast(self.strategy.reduce("SUM", sent, axis=None), dtype)
-        pieces = tf.split(tf.stop_gradient(total), [tf.size(part) for part in parts])
+        pieces = tf.split(total, [tf.size(part) for part in parts])
         return [tf.reshape(piece, tf.shape(p)) for piece, p in zip(pieces, parts, strict=True)]
-
-    def with_gradient(
-        self, total: tf.Tensor, part: tf.Tensor, *, is_uniform: bool
-    ) -> list[tf.Tensor]:
-        """`[total]`, such that `part` gets its gradient summed over the workers."""
-
-        def backward(upstream: Any) -> tuple[None, tf.Tensor]:
-            upstream = tf.convert_to_tensor(upstream)
-            if is_uniform:
-                return None, upstream * self.size
-            (summed,) = self.all_sum(upstream)
-            return None, self.with_gradient(summed, upstream, is_uniform=False)[0]
-
-        return [tf.custom_gradient(lambda total, _: (tf.identity(total), backward))(total, part)]
 
     def may_vary(self, call: Callable[..., Any], specs: Sequence[Spec]) -> bool:
         """Whether `call` has state, as TensorFlow's random functions do."""

@@ -10,17 +10,22 @@ import tensorflow as tf
 
 from nnops import kernels, settings
 from nnops.engines import forking
-from nnops.engines.tensorflow import pool_kernel, rnn, rnn_cudnn
+from nnops.engines.tensorflow import kernel, rnn_cudnn
 from nnops.engines.tensorflow.checks import translated
-from nnops.engines.tensorflow.evaluation import step
+from nnops.engines.tensorflow.evaluation import has_row, step
 from nnops.engines.tensorflow.storage import DEVICES, storage_of
 from nnops.engines.tensorflow.table import TABLE
 from nnops.errors import FallbackWarning
 from nnops.graph import Program, Tensor
+from nnops.graph.passes.decomposition import decompose
+
+_FUSED = ("rnn", "rnn_gradient")
 
 
 def supports(node: Tensor) -> bool:
-    return node.primitive in TABLE or node.primitive == "rnn"
+    if node.primitive in _FUSED:
+        return node.inputs[0].dtype == "float32" and (kernels.available() or has_gpu())
+    return has_row(node)
 
 
 def has_gpu() -> bool:
@@ -55,20 +60,28 @@ def limit_threads() -> None:
         )
 
 
+def _rnn_kind(node: Tensor, device: str) -> str:
+    if device == "gpu":
+        return "cudnn" if rnn_cudnn.passes_self_check(node.attrs["mode"]) else "loop"
+    return "kernel" if kernels.available() else "loop"
+
+
 class GraphFunction:
     def __init__(self, program: Program, device: str) -> None:
         self._storages = {v: storage_of(v, device) for v in program.variables}
         self._assigned = [variable for variable, _ in program.updates]
         held = {variable: storage.held for variable, storage in self._storages.items()}
-        rnn_choice = rnn.choose(program, device)
         self._tf32 = settings.current().tf32 if device == "gpu" else None
         self.implementation = {"device": device}
-        if rnn_choice:
-            self.implementation["rnn"] = ", ".join(sorted(set(rnn_choice.values())))
+        kinds = {x: _rnn_kind(x, device) for x in program.all_nodes() if x.primitive in _FUSED}
+        if kinds:
+            self.implementation["rnn"] = ", ".join(sorted(set(kinds.values())))
+        program = decompose(program, lambda node: kinds.get(node) != "loop")
+        fast = rnn_cudnn.ROWS if device == "gpu" else kernel.ROWS if kernels.available() else {}
 
         def run(*inputs: tf.Tensor) -> list[tf.Tensor]:
             with tf.device(DEVICES[device]):
-                return step(program, inputs, held, rnn_choice, pool_kernel.choose(program, device))
+                return step(program, inputs, held, {**TABLE, **fast})
 
         signature = [tf.TensorSpec(node.shape.as_list(), node.dtype) for node in program.inputs]
         self._supervisor = kernels.Supervisor()

@@ -3,19 +3,22 @@
 import functools
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from nnops.engines.tensorflow import rnn_loop
-from nnops.engines.tensorflow.custom_gradient import with_gradient
+from nnops.engines.tensorflow.checks import checked_lengths
+from nnops.engines.tensorflow.evaluation import step
 from nnops.engines.tensorflow.storage import DEVICES
+from nnops.engines.tensorflow.table import TABLE, Row
+from nnops.engines.tensorflow.tapes import Taped
 from nnops.errors import FallbackWarning
-from nnops.graph import geometry
+from nnops.graph import Program, apply, as_tensor, geometry, items
+from nnops.graph.backward import or_zeros, pull_back
+from nnops.graph.primitives.recurrent import gradients_and_inputs, states_and_lengths
 
 _SELF_CHECK_TOLERANCE = 1e-3  # above cuDNN's rounding, and far below any mistake in a layout
 
@@ -35,23 +38,49 @@ def precision(tf32: bool) -> Iterator[None]:
             config.enable_tensor_float_32_execution(old)
 
 
-def rnn(
+def rnn(*inputs: tf.Tensor, is_taped: bool, **attrs: Any) -> Taped:
+    if not is_taped:
+        return Taped(_forward(*inputs, is_training=False, **attrs), None)
+    sources = list(map(tf.identity, inputs))
+    results = _forward(*sources, is_training=True, **attrs)
+    return Taped(results, (sources, [results]))
+
+
+def rnn_gradient(forward: Taped, *rest: tf.Tensor, needs_dx: bool, **attrs: Any) -> list[tf.Tensor]:
+    """cuDNN's backward pass overwrites its tape, so each one after the first makes its own."""
+    (sources, unspent), (given, _) = forward.tape, gradients_and_inputs(rest, attrs["mode"])
+    results = unspent.pop() if unspent else _forward(*sources, is_training=True, **attrs)
+    wanted = sources[not needs_dx : 1 + len(given)]
+    return list(
+        map(
+            tf.convert_to_tensor, tf.gradients(results, wanted, list(given), stop_gradients=sources)
+        )
+    )
+
+
+ROWS: dict[str, Row] = {"rnn": rnn, "rnn_gradient": rnn_gradient}
+
+
+def _forward(
     x: tf.Tensor,
     params: tf.Tensor,
-    states: Sequence[tf.Tensor],
-    lengths: tf.Tensor | None,
-    *,
+    *rest: tf.Tensor,
     mode: str,
     units: int,
     layers: int,
     bidirectional: bool,
-    is_differentiated: bool = True,
+    is_training: bool,
 ) -> list[tf.Tensor]:
     """The op checks the size of neither `params` nor `lengths`, so both are checked before it."""
     directions, width = 1 + bidirectional, x.shape[2]
     count = geometry.rnn_params_size(len(geometry.GATES[mode]), width, units, layers, directions)
     batch, time = tf.shape(x)[0], tf.shape(x)[1]
-    ends = rnn_loop.checked_lengths(x, lengths)
+    states, lengths = states_and_lengths(rest, mode)
+    ends = (
+        tf.fill([batch], time)
+        if lengths is None
+        else tf.cast(checked_lengths(lengths, x), tf.int32)
+    )
     real = tf.range(time)[:, None] < ends[:, None, None]
 
     def masked(sequences: tf.Tensor) -> tf.Tensor:
@@ -67,52 +96,30 @@ def rnn(
         for state in states
     ]
     padded = tf.pad(masked(x), [spare, [0, steps - time], [0, 0]])
-
-    def forward(x: tf.Tensor, params: tf.Tensor, *first: tf.Tensor) -> Sequence[tf.Tensor]:
-        return tf.raw_ops.CudnnRNNV3(
-            input=x,
-            input_h=first[0],
-            input_c=first[1] if mode == "lstm" else 0.0,
-            params=params,
-            sequence_lengths=tf.maximum(tf.pad(ends, [spare]), 1),
-            rnn_mode=mode,
-            input_mode="linear_input",
-            direction="bidirectional" if bidirectional else "unidirectional",
-            is_training=is_differentiated,
-            time_major=False,
-        )[: 1 + len(first)]
-
-    y, *last = _once_per_gradient(forward, [padded, tf.ensure_shape(params, [count]), *first])
+    y, *last = tf.raw_ops.CudnnRNNV3(
+        input=padded,
+        input_h=first[0],
+        input_c=first[1] if mode == "lstm" else 0.0,
+        params=tf.ensure_shape(params, [count]),
+        sequence_lengths=tf.maximum(tf.pad(ends, [spare]), 1),
+        rnn_mode=mode,
+        input_mode="linear_input",
+        direction="bidirectional" if bidirectional else "unidirectional",
+        is_training=is_training,
+        time_major=False,
+    )[: 1 + len(first)]
     y = tf.reshape(y, [rows, steps, directions * units])[:batch, :time]
     finals = [tf.reshape(state, [layers * directions, rows, units])[:, :batch] for state in last]
     ran = ends[:, None] > 0
     return [masked(y), *(tf.where(ran, new, old) for new, old in zip(finals, states, strict=True))]
 
 
-def _once_per_gradient(
-    forward: Callable[..., Sequence[tf.Tensor]], inputs: list[tf.Tensor]
-) -> Sequence[tf.Tensor]:
-    """`forward(*inputs)`, which runs again for each gradient through it after the first.
-
-    cuDNN's backward pass overwrites what its forward pass kept, and TensorFlow makes no copy.
-    """
-    outputs = forward(*inputs)
-    unspent = [outputs]
-
-    def backward(*upstream: tf.Tensor) -> list[tf.Tensor]:
-        taped = unspent.pop() if unspent else forward(*inputs)
-        return tf.gradients(list(taped), inputs, list(upstream))
-
-    return outputs if tf.executing_eagerly() else with_gradient(inputs, outputs, backward)
-
-
 @functools.cache
 def passes_self_check(mode: str) -> bool:
     """Whether cuDNN agrees with the loop on a tiny awkward case. If not, a warning says so."""
     try:
-        # A new thread runs eagerly and records a tape, whatever the caller is tracing.
-        with precision(tf32=False), ThreadPoolExecutor(1) as thread:
-            found, expected = thread.map(_sample, (rnn, rnn_loop.rnn), (mode, mode), ("gpu", "cpu"))
+        with precision(tf32=False), tf.init_scope():
+            found, expected = _samples(mode)
     except tf.errors.OpError as error:
         problem = f"failed: {error.message.strip()}"
     else:
@@ -128,20 +135,25 @@ def passes_self_check(mode: str) -> bool:
     return False
 
 
-def _sample(implementation: Callable[..., Any], mode: str, device: str) -> np.ndarray:
-    """Every output and gradient of a stacked, bidirectional RNN on ragged rows, as one vector."""
+def _samples(mode: str) -> list[np.ndarray]:
+    """Every output and gradient of a stacked, bidirectional RNN on ragged rows, both ways."""
     batch, time, width, units, layers = 3, 4, 2, 5, 2
     count = geometry.rnn_params_size(len(geometry.GATES[mode]), width, units, layers, 2)
-    state_shapes = [(2 * layers, batch, units)] * (1 + (mode == "lstm"))
+    shapes = [
+        (batch, time, width),
+        (count,),
+        *[(2 * layers, batch, units)] * (1 + (mode == "lstm")),
+    ]
     rng = np.random.default_rng(0)
-    with tf.device(DEVICES[device]), tf.GradientTape() as tape:
-        x, params, *states = inputs = [
-            tf.constant(rng.uniform(-0.5, 0.5, shape), tf.float32)
-            for shape in [(batch, time, width), (count,), *state_shapes]
-        ]
-        tape.watch(inputs)
-        sizes = {"units": units, "layers": layers, "bidirectional": True}
-        outputs = implementation(x, params, states, tf.constant([2, 0, time]), mode=mode, **sizes)
-        loss = tf.add_n([tf.reduce_sum(tf.sin(output + 1)) for output in outputs])
-    results = [*outputs, *map(tf.convert_to_tensor, tape.gradient(loss, inputs))]
-    return np.concatenate([result.numpy().ravel() for result in results])
+    inputs = [as_tensor(rng.uniform(-0.5, 0.5, shape), "float32") for shape in shapes]
+    attrs = {"mode": mode, "units": units, "layers": layers, "bidirectional": True}
+    outputs = items(apply("rnn", *inputs, as_tensor([2, 0, time]), **attrs))
+    slopes = pull_back([(y, apply("cos", y + 1)) for y in outputs], inputs)
+    program = Program.of([], [*outputs, *map(or_zeros, slopes, inputs)])
+
+    def sample(device: str, rows: Mapping[str, Row]) -> tf.Tensor:
+        with tf.device(DEVICES[device]):
+            return tf.concat([tf.reshape(y, [-1]) for y in step(program, [], {}, rows)], 0)
+
+    found = tf.function(lambda: sample("gpu", {**TABLE, **ROWS}), autograph=False)()
+    return [found.numpy(), sample("cpu", TABLE).numpy()]

@@ -1,15 +1,17 @@
 """Each primitive in TensorFlow. A row takes the inputs' values, then the attributes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from nnops.engines.tensorflow import windows
-from nnops.engines.tensorflow.checks import at_least, with_shape
+from nnops.engines.tensorflow import tapes, windows
+from nnops.engines.tensorflow.checks import at_least, checked_lengths, in_range, with_shape
 from nnops.engines.tensorflow.fence import fence, fenced_inputs
 from nnops.graph import fill_shape
-from nnops.graph.primitives.indexing import as_index
+from nnops.graph.primitives.indexing import Entries, as_index
+
+Row = Callable[..., Any]
 
 
 def _size(x: tf.Tensor, axis: int) -> tf.Tensor:
@@ -99,12 +101,51 @@ def _take(x: tf.Tensor, indices: tf.Tensor, *, axis: int) -> tf.Tensor:
     taken = tf.gather(x, indices, axis=axis)
     if "GPU" not in taken.device:
         return taken
-    # A GPU answers a bad index with zeros, where a CPU raises an error in these words.
-    low, high, size = tf.reduce_min(indices), tf.reduce_max(indices), _size(x, axis)
-    worst = tf.where(low < 0, low, high)
-    message = tf.strings.format("indices = {} is not in [0, {})", [worst, size])
-    with tf.control_dependencies([tf.debugging.Assert((low >= 0) & (high < size), [message])]):
+    with tf.control_dependencies([in_range(indices, _size(x, axis))]):  # A GPU would give zeros.
         return tf.identity(taken)
+
+
+def _scatter_add(
+    x: tf.Tensor, indices: tf.Tensor, updates: tf.Tensor, *, axis: int, onto_zeros: bool
+) -> tf.Tensor:
+    indices, size = tf.cast(indices, tf.int64), _size(x, axis)
+    end = axis + indices.shape.rank
+    if axis:
+        updates = tf.transpose(
+            updates, [*range(axis, end), *range(axis), *range(end, updates.shape.rank)]
+        )
+    with tf.control_dependencies([in_range(indices, size)]):
+        total = tf.math.unsorted_segment_sum(updates, indices, size)
+    if axis:
+        total = tf.transpose(total, [*range(1, axis + 1), 0, *range(axis + 1, x.shape.rank)])
+    return total if onto_zeros else x + total
+
+
+def _index_gradient(dy: tf.Tensor, *dims: tf.Tensor, shape: Any, entries: Entries) -> tf.Tensor:
+    spans = [e if isinstance(e, tuple) else (e or 0, (e or 0) + 1, 1) for e in entries]
+
+    def mask(flags: Iterable[bool]) -> int:
+        return sum(flag << i for i, flag in enumerate(flags))
+
+    return tf.raw_ops.StridedSliceGrad(
+        shape=_shape(shape, dims),
+        begin=tf.constant([start or 0 for start, _, _ in spans], tf.int64),
+        end=tf.constant([stop or 0 for _, stop, _ in spans], tf.int64),
+        strides=tf.constant([step or 1 for _, _, step in spans], tf.int64),
+        dy=dy,
+        begin_mask=mask(start is None for start, _, _ in spans),
+        end_mask=mask(stop is None for _, stop, _ in spans),
+        new_axis_mask=mask(entry is None for entry in entries),
+        shrink_axis_mask=mask(isinstance(entry, int) for entry in entries),
+    )
+
+
+def _blocked_sum(x: tf.Tensor, *, axes: tuple[int, ...], keepdims: bool) -> tf.Tensor:
+    is_for_bias = axes == tuple(range(x.shape.rank - 1)) and not keepdims
+    # That op is faster, but on a GPU it adds in no fixed order, so runs would not repeat.
+    if is_for_bias and x.dtype == tf.float32 and "GPU" not in x.device:
+        return tf.raw_ops.BiasAddGrad(out_backprop=x)
+    return tf.reduce_sum(x, axes, keepdims)
 
 
 def _carry(kept: tf.Tensor, fresh: tf.Tensor, *, axis: int) -> tf.Tensor:
@@ -121,14 +162,7 @@ def _random(
     return draw(_shape(shape, dims), key, dtype=dtype, alg="philox")
 
 
-def _gradients(loss: tf.Tensor, *wrt: tf.Tensor) -> list[tf.Tensor]:
-    if not wrt:
-        return []
-    found = tf.gradients(loss, list(wrt), unconnected_gradients="zero")
-    return [tf.convert_to_tensor(gradient) for gradient in found]
-
-
-TABLE: dict[str, Callable[..., Any]] = {
+TABLE: dict[str, Row] = {
     "exp": tf.exp,
     "expm1": tf.math.expm1,
     "log": tf.math.log,
@@ -186,7 +220,19 @@ TABLE: dict[str, Callable[..., Any]] = {
     "pool": windows.pool,
     "carry": _carry,
     "random": _random,
-    "gradients": _gradients,
     "item": lambda results, *, position: results[position],
-    "opaque": lambda *inputs, label, call, infer: call(*inputs),
+    "opaque": tapes.opaque,
+    "opaque_gradient": tapes.opaque_gradient,
+    "relu_gradient": lambda y, dy: tf.raw_ops.ReluGrad(gradients=dy, features=y),
+    "tanh_gradient": lambda y, dy: tf.raw_ops.TanhGrad(y=y, dy=dy),
+    "sigmoid_gradient": lambda y, dy: tf.raw_ops.SigmoidGrad(y=y, dy=dy),
+    "blocked_sum": _blocked_sum,
+    "scatter_add": _scatter_add,
+    "index_gradient": _index_gradient,
+    "conv_input_gradient": lambda dy, kernel, *dims, shape, **attrs: windows.conv_input_gradient(
+        dy, kernel, tf.cast(_shape(shape, dims), tf.int32), **attrs
+    ),
+    "conv_kernel_gradient": windows.conv_kernel_gradient,
+    "pool_gradient": windows.pool_gradient,
+    "checked_lengths": checked_lengths,
 }

@@ -88,6 +88,82 @@ def conv_transpose(
     return tf.nn.conv2d_transpose(x, kernel, shape, strides, padding.upper())
 
 
+def _dealt(
+    dy: tf.Tensor,
+    sizes: tf.Tensor,
+    taps: Sequence[int],
+    strides: Pair,
+    padding: str,
+    dilation: Pair,
+) -> tuple[tf.Tensor, list[list[Any]]]:
+    """`dy` for a plain convolution of the image's interleaved parts, and that image's margins.
+
+    On a CPU, TensorFlow's gradients take no dilation.
+    """
+    margins, steps, spare = [], [], []
+    for i, span in enumerate(geometry.spans(taps, dilation)):
+        before, after = _same_padding(sizes[i], span, strides[i]) if padding == "same" else (0, 0)
+        padded = before + sizes[i] + after
+        spare.append([0, -padded % dilation[i]])
+        margins.append([before, after + spare[i][1]])
+        steps.append(tf.maximum(padded - span + 1, 0))
+    if strides != (1, 1):
+        shape, everything = [tf.shape(dy)[0], *steps, tf.shape(dy)[3]], [0] * 4
+        dy = tf.raw_ops.StridedSliceGrad(
+            shape=shape, begin=everything, end=shape, strides=[1, *strides, 1], dy=dy
+        )
+    return tf.space_to_batch(dy, dilation, spare), margins
+
+
+def conv_input_gradient(
+    dy: tf.Tensor,
+    kernel: tf.Tensor,
+    shape: tf.Tensor,
+    *,
+    strides: Pair,
+    padding: str,
+    dilation: Pair,
+) -> tf.Tensor:
+    if dilation == (1, 1):
+        return tf.nn.conv2d_transpose(dy, kernel, shape, strides, padding.upper())
+    dy, margins = _dealt(dy, shape[1:3], kernel.shape, strides, padding, dilation)
+    parts = tf.add(tf.shape(dy)[:3], [0, kernel.shape[0] - 1, kernel.shape[1] - 1])
+    dx = tf.nn.conv2d_transpose(dy, kernel, tf.concat([parts, shape[3:]], 0), 1, "VALID")
+    return tf.batch_to_space(dx, dilation, margins)
+
+
+def conv_kernel_gradient(
+    x: tf.Tensor, dy: tf.Tensor, *, window: Pair, strides: Pair, padding: str, dilation: Pair
+) -> tf.Tensor:
+    shape = [*window, x.shape[3], dy.shape[3]]
+    if dilation != (1, 1):
+        dy, margins = _dealt(dy, tf.shape(x)[1:3], window, strides, padding, dilation)
+        x, strides, padding = tf.space_to_batch(x, dilation, margins), (1, 1), "valid"
+    return tf.raw_ops.Conv2DBackpropFilter(
+        input=x,
+        filter_sizes=shape,
+        out_backprop=dy,
+        strides=[1, *strides, 1],
+        padding=padding.upper(),
+    )
+
+
+def pool_gradient(
+    x: tf.Tensor,
+    y: tf.Tensor,
+    dy: tf.Tensor,
+    *,
+    window: Pair,
+    strides: Pair,
+    padding: str,
+    mode: str,
+) -> tf.Tensor:
+    options = {"ksize": [1, *window, 1], "strides": [1, *strides, 1], "padding": padding.upper()}
+    if mode == "avg":
+        return tf.raw_ops.AvgPoolGrad(orig_input_shape=tf.shape(x), grad=dy, **options)
+    return tf.raw_ops.MaxPoolGrad(orig_input=x, orig_output=y, grad=dy, **options)
+
+
 def pool(x: tf.Tensor, *, window: Pair, strides: Pair, padding: str, mode: str) -> tf.Tensor:
     x, options = _with_room(x, window, padding), (window, strides, padding.upper())
     if mode == "avg":

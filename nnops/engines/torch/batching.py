@@ -8,7 +8,7 @@ import functools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from nnops.engines.schedule import Step
 from nnops.engines.torch.storage import flattened, unflattened
@@ -19,22 +19,27 @@ _FEWEST = 4  # joining and splitting are launches too
 _LARGEST_ON_CPU, _LARGEST_ON_GPU = 2**14, 2**20  # in elements; beyond it a copy outweighs a launch
 
 
-def like_groups(
-    nodes: Sequence[Tensor], excluded: Collection[Tensor], device_type: str
-) -> list[list[Tensor]]:
-    """`nodes` in an order that can run, with those that can run as one in a group."""
+def like_groups(nodes: Sequence[Tensor], device_type: str) -> list[list[Tensor]]:
+    """`nodes` in an order that can run, with those that can run as one in a group.
+
+    Gradients are ready at different times, so nodes are matched by what comes after them.
+    """
     largest = _LARGEST_ON_CPU if device_type == "cpu" else _LARGEST_ON_GPU
-    depths: dict[Tensor, int] = {}
+    heights: dict[Tensor, int] = defaultdict(int)  # nodes of one height cannot depend on each other
+    uses: dict[Tensor, set[tuple[int, int]]] = defaultdict(set)
     groups: dict[Hashable, list[Tensor]] = defaultdict(list)
-    for node in nodes:
-        # Nodes of equal depth cannot depend on each other.
-        depths[node] = max((depths[source] + 1 for source in node.inputs), default=0)
-        if node not in excluded and _is_small_elementwise(node, largest):
-            groups[depths[node], node.primitive, node.dtype, *map(_kind, node.inputs)].append(node)
-        else:
-            groups[node].append(node)
+    for node in reversed(nodes):
+        key: Hashable = node
+        if is_small := _is_small_elementwise(node, largest):
+            kinds = map(_kind, node.inputs)
+            key = heights[node], frozenset(uses[node]), node.primitive, node.dtype, *kinds
+        groups[key].insert(0, node)
+        for position, source in enumerate(node.inputs):
+            heights[source] = max(heights[source], heights[node] + 1)
+            if is_small:
+                uses[source].add((id(groups[key]), position))
     ordered: list[list[Tensor]] = []
-    for group in sorted(groups.values(), key=lambda group: depths[group[0]]):
+    for group in sorted(groups.values(), key=lambda group: -heights[group[0]]):
         ordered += [group] if len(group) >= _FEWEST else [[node] for node in group]
     return ordered
 
@@ -52,7 +57,7 @@ def _is_small_elementwise(node: Tensor, largest: int) -> bool:
 def _kind(operand: Tensor) -> Hashable:
     """What a group's operands have in common. A scalar is shared by all of its nodes."""
     if operand.shape:
-        return operand.dtype.name, operand.primitive
+        return operand.dtype.name, operand.primitive == "variable"
     value = constant_value(operand)
     return operand if value is None else (operand.dtype.name, value.tobytes())
 

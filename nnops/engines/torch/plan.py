@@ -5,7 +5,10 @@ the device and can be captured.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,16 +16,19 @@ import torch
 
 from nnops.engines.schedule import Schedule, Step
 from nnops.engines.torch.batching import Batcher, like_groups
-from nnops.engines.torch.rnn import stepwise_rnn
+from nnops.engines.torch.rnn import taped_rnn
 from nnops.engines.torch.storage import flat_buffer, from_array
-from nnops.engines.torch.table import TABLE, Row
+from nnops.engines.torch.table import TABLE
+from nnops.engines.torch.windows import taped_pool
 from nnops.errors import ShapeError
-from nnops.graph import Program, Tensor, Variable, constant_value, topological_order
+from nnops.graph import PRIMITIVES, Program, Tensor, Variable, constant_value, topological_order
 from nnops.graph.primitives.indexing import check_indices
+from nnops.graph.primitives.recurrent import gradients_and_inputs, with_forward_nodes
 from nnops.graph.registry import size_inputs
 
 _HOST = torch.device("cpu")
-_NEVER_ON_HOST = ("placeholder", "variable", "gradients", "rnn", "take")
+_INDEXING = ("take", "scatter_add")
+_NEVER_ON_HOST = ("placeholder", "variable", "rnn", "scan", "checked_lengths", *_INDEXING)
 
 
 class Results(NamedTuple):
@@ -49,12 +55,17 @@ class Plan:
     def __init__(self, program: Program, device: torch.device) -> None:
         positions = {variable: i for i, variable in enumerate(program.variables)}
         self._updated = {variable: positions[variable] for variable, _ in program.updates}
+        program = with_forward_nodes(program)
         builder = _Builder(program, device)
         outputs = [builder.on_device[node] for node in program.outputs]
-        ranges = [builder.index_range(node) for node in program.find("take")]
-        first = [*(Step(_listed, steps) for steps in (outputs, ranges)), builder.raggedness()]
-        second = [builder.on_device[new] for _, new in program.updates]
-        self._schedule = Schedule(builder.given, first, second)
+        first = [Step(_listed, outputs), builder.index_ranges(), builder.raggedness()]
+        new_values = [new for _, new in program.updates]
+        second = [Step(_listed, [builder.on_device[new] for new in new_values])]
+        self._schedule = Schedule(
+            builder.given,
+            [*builder.backward_order(program.outputs), *first],
+            [*builder.backward_order(new_values), *second],
+        )
         self.packs, self.rnn_kinds = builder.packs, builder.rnn_kinds
         self.obstacle, self.length_inputs = builder.obstacle, sorted(builder.length_inputs)
 
@@ -67,9 +78,9 @@ class Plan:
         """`fed` is the inputs on the host, and `held` is the values of the program's variables."""
         values = [*fed, *inputs, *held]
         with torch.no_grad():
-            outputs, ranges, is_ragged = self._schedule.run(values)
+            *_, outputs, ranges, is_ragged = self._schedule.run(values)
         return Results(
-            [output.detach() for output in outputs],
+            outputs,
             [extremes for extremes, _ in ranges],
             [size for _, size in ranges],
             is_ragged,
@@ -80,48 +91,68 @@ class Plan:
         # A new value must not change while the others are assigned, as in a swap.
         overwritten = {held[i].untyped_storage().data_ptr() for i in self._updated.values()}
         with torch.no_grad():
-            computed, found = self._schedule.run(values, phase=1), []
+            computed, found = self._schedule.run(values, phase=1)[-1], []
         for variable, new in zip(self._updated, computed, strict=True):
             if not variable.shape.is_compatible_with(new.shape):
                 raise ShapeError(f"the update of {variable!r} has shape {tuple(new.shape)}")
-            new = new.detach() if new.requires_grad else new
             found.append(new.clone() if new.untyped_storage().data_ptr() in overwritten else new)
         values.clear()
         return found
 
 
 class _Builder:
-    """Gives each node a step on the device, and one on the host where that needs no transfer."""
+    """Gives each node a step on the device, and one on the host where that needs no transfer.
 
-    def __init__(self, program: Program, device: torch.device) -> None:
+    `given` is the inputs on the host, then those on the device, and the variables. For the body of
+    a loop, only the inputs that are `on_host` come in both ways.
+    """
+
+    def __init__(
+        self, program: Program, device: torch.device, on_host: Collection[Tensor] | None = None
+    ) -> None:
         self._device, self._inputs = device, program.inputs
-        gradients = program.find("gradients")
-        self._targets = {wrt for node in gradients for wrt in node.inputs[1:]}
-        self._taped = set(topological_order(x for node in gradients for x in node.inputs))
-        self._twice = set(topological_order(node for node in gradients if node in self._taped))
-        self._keeps_tape = len(gradients) > 1
-
         self.packs: list[list[Variable]] = []
         self.rnn_kinds: set[str] = set()
         self.length_inputs: set[int] = set()
         self.obstacle: str | None = None
-        self._fed = {node: Step() for node in program.inputs}
-        self._ragged: list[Step] = []
-        self._on_host: dict[Tensor, Step] = {}
+        self._fed = {node: Step() for node in program.inputs} if on_host is None else {}
+        self._on_host = {node: Step() for node in on_host or ()}
         self.on_device = {node: Step() for node in (*program.inputs, *program.variables)}
-        self.given = [*self._fed.values(), *self.on_device.values()]
+        self.given = [*self._fed.values(), *self._on_host.values(), *self.on_device.values()]
+        self._ragged: list[Step] = []
+        self._ranges: dict[Hashable, Step] = {}
+        self._tapes: dict[Tensor, Step] = {}
+        self._backward: dict[Tensor, list[Tensor]] = defaultdict(list)  # of each `rnn`
+        for node in program.find("rnn_gradient"):
+            self._backward[node.inputs[0].inputs[0]].append(node)
 
         batcher = Batcher(self.on_device)
-        for group in like_groups(program.nodes, self._taped, device.type):
+        for group in like_groups(program.nodes, device.type):
             if len(group) > 1:
                 self.on_device.update(batcher.steps_for(group))
             else:
                 self._add(group[0])
 
-    def index_range(self, take: Tensor) -> Step:
-        x, indices = (self.on_device[source] for source in take.inputs)
-        size = Step(lambda x: x.shape[take.attrs["axis"]], [x])
-        return Step(_index_range, [indices, size])
+    def backward_order(self, results: Sequence[Tensor]) -> list[Step]:
+        """Steps that only ask for a backward pass's products and sums, in the order of its layers.
+
+        Going for one variable's gradient at a time would keep every layer's tensors to the end.
+        """
+        depths: dict[Tensor, int] = {}
+        for node in topological_order(results):
+            if node.inputs and PRIMITIVES[node.primitive].is_internal:
+                depths[node] = 0
+            if behind := [depths[x] + 1 for x in node.inputs if x in depths]:
+                depths[node] = max(behind)
+        heavy = [
+            x for x in depths if PRIMITIVES[x.primitive].is_costly or x.primitive == "blocked_sum"
+        ]
+        return [
+            Step(lambda _: None, [self.on_device[x]]) for x in sorted(heavy, key=depths.__getitem__)
+        ]
+
+    def index_ranges(self) -> Step:
+        return Step(lambda *lists: list(itertools.chain(*lists)), list(self._ranges.values()))
 
     def raggedness(self) -> Step:
         return Step(lambda *ragged: any(ragged), self._ragged)
@@ -129,10 +160,7 @@ class _Builder:
     def _add(self, node: Tensor) -> None:
         if (host := self._host_step(node)) is not None:
             self._on_host[node] = host
-        step = self.on_device.get(node) or self._device_step(node)
-        if node in self._targets:
-            step = Step(_recorded(_watched), [step])
-        self.on_device[node] = step
+        self.on_device[node] = self.on_device.get(node) or self._device_step(node)
 
     def _host_step(self, node: Tensor) -> Step | None:
         if node.primitive == "size":
@@ -153,16 +181,80 @@ class _Builder:
         arguments = [self.on_device[source] for source in node.inputs]
         if sizes := size_inputs(node):
             arguments[-len(sizes) :] = map(self._size, sizes)
-        elif node.primitive == "rnn":
-            arguments[1] = self._flat_parameters(node.inputs[1])
-            if node.inputs[-1].ndim == 1:
-                arguments[-1] = self._lengths(node.inputs[-1])
-                time = Step(lambda x: x.shape[1], arguments[:1])
-                self._ragged.append(Step(_is_ragged, [arguments[-1], time]))
-        return self._step(node, self._row(node, device), arguments)
+        elif node.primitive in _INDEXING:
+            x, indices, axis = *node.inputs[:2], node.attrs["axis"]
+            check = Step(functools.partial(_index_range, axis=axis), arguments[:2])
+            self._ranges.setdefault((id(indices), x.sizes[axis]), check)
+        elif node.primitive == "checked_lengths":
+            arguments[0] = self._lengths(*node.inputs)
+        elif special := _SPECIAL.get(node.primitive):
+            return special(self, node, arguments)
+        return Step(self._row(node, device), arguments)
 
-    def _step(self, node: Tensor, row: Row, arguments: Sequence[Step]) -> Step:
-        return Step(_recorded(row) if node in self._taped else row, arguments)
+    def _rnn(self, node: Tensor, arguments: list[Step]) -> Step:
+        self.rnn_kinds.add("cudnn" if self._device.type == "cuda" else "native")
+        arguments[1] = self._flat_parameters(node.inputs[1])
+        if node.inputs[-1].ndim == 1:
+            arguments[-1] = self._lengths(node.inputs[-1], node.inputs[0])
+        if node not in self._backward:
+            return Step(self._row(node, self._device), arguments)
+        needs_dx = any(backward.attrs["needs_dx"] for backward in self._backward[node])
+        taped = Step(functools.partial(taped_rnn, needs_dx=needs_dx, **node.attrs), arguments)
+        self._tapes[node] = taped
+        return Step(lambda taped: [y.detach() for y in taped[:-1]], [taped])
+
+    def _rnn_gradient(self, node: Tensor, arguments: list[Step]) -> Step:
+        forward = node.inputs[0].inputs[0]
+        given, _ = gradients_and_inputs(arguments[1:], node.attrs["mode"])
+        row = functools.partial(
+            TABLE["rnn_gradient"],
+            needs_dx=node.attrs["needs_dx"],
+            keeps_tape=len(self._backward[forward]) > 1,
+        )
+        return Step(row, [self._tapes[forward], *given])
+
+    def _pool(self, node: Tensor, arguments: list[Step]) -> Step:
+        self._tapes[node] = Step(functools.partial(taped_pool, **node.attrs), arguments)
+        return Step(operator.itemgetter(0), [self._tapes[node]])
+
+    def _pool_gradient(self, node: Tensor, arguments: list[Step]) -> Step:
+        again = Step(functools.partial(taped_pool, **node.attrs), arguments[:1])
+        arguments[1] = Step(operator.itemgetter(1), [self._tapes.get(node.inputs[1], again)])
+        return Step(self._row(node, self._device), arguments)
+
+    def _scan(self, node: Tensor, arguments: list[Step]) -> Step:
+        """The last result lists the ranges of the indices that the body met."""
+        body, skipped = (
+            with_forward_nodes(node.attrs["body"]),
+            node.attrs["carries"] + node.attrs["sequences"],
+        )
+        captures = zip(body.inputs[skipped:], node.inputs[skipped:], strict=True)
+        sizes = {
+            inner: self._on_host[x]
+            for inner, x in captures
+            if x in self._on_host and x.dtype.kind == "i"
+        }
+        builder = _Builder(body, self._device, sizes)
+        self.obstacle = builder.obstacle or self.obstacle
+        self.rnn_kinds |= builder.rnn_kinds
+        outputs = [builder.on_device[y] for y in body.outputs]
+        schedule = Schedule(builder.given, [*outputs, builder.index_ranges()])
+        count, row = len(sizes), self._row(node, self._device)
+
+        def run(*values: torch.Tensor) -> list[Any]:
+            ranges = []
+
+            def step(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+                *results, met = schedule.run([*values[:count], *inputs])
+                ranges.extend(met)
+                return results
+
+            return [*row(*values[count:], body=step), ranges]
+
+        loop = Step(run, [*sizes.values(), *arguments])
+        if builder._ranges:
+            self._ranges[id(node)] = Step(operator.itemgetter(-1), [loop])
+        return loop
 
     def _is_size_arithmetic(self, node: Tensor) -> bool:
         return node in self._on_host and not node.shape and node.dtype.kind != "f"
@@ -171,24 +263,18 @@ class _Builder:
         row, attrs = TABLE[node.primitive], dict(node.attrs)
         if node.primitive == "arange":
             attrs["device"] = device
-        elif node.primitive == "gradients":
-            attrs["keep_tape"] = self._keeps_tape
-        elif node.primitive == "rnn":
-            row = stepwise_rnn if node in self._twice else row
-            fused = "cudnn" if device.type == "cuda" else "native"
-            self.rnn_kinds.add("loop" if node in self._twice else fused)
         return functools.partial(row, **attrs) if attrs else row
 
     def _size(self, node: Tensor) -> Step:
         return self._on_host.get(node) or self._fetched(node, "a shape depends on data")
 
-    def _lengths(self, lengths: Tensor) -> Step:
+    def _lengths(self, lengths: Tensor, x: Tensor) -> Step:
         if lengths in self._fed:
             self.length_inputs.add(self._inputs.index(lengths))
-            return self._fed[lengths]
-        return self._on_host.get(lengths) or self._fetched(
-            lengths, "lengths are computed from data"
-        )
+        step = self._fed.get(lengths) or self._on_host.get(lengths)
+        step = step or self._fetched(lengths, "lengths are computed from data")
+        self._ragged.append(Step(_is_ragged, [step, self.on_device[x]]))
+        return step
 
     def _fetched(self, node: Tensor, obstacle: str) -> Step:
         self.obstacle = obstacle
@@ -201,24 +287,17 @@ class _Builder:
         if params.primitive != "concatenate" or len(variables) != len(parts):
             return self.on_device[params]
         self.packs.append(list(variables))
-        return self._step(params, flat_buffer, [self.on_device[x] for x in parts])
+        return Step(flat_buffer, [self.on_device[x] for x in parts])
 
 
-def _recorded(row: Row) -> Row:
-    """`row`, on autograd's tape."""
-
-    def recorded(*arguments: Any) -> Any:
-        torch.set_grad_enabled(True)  # a context manager would cost more than most rows
-        result = row(*arguments)
-        torch.set_grad_enabled(False)
-        return result
-
-    return recorded
-
-
-def _watched(x: torch.Tensor) -> torch.Tensor:
-    """`x` as a tensor of its own, for which a gradient can be asked."""
-    return x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
+# The primitives that keep or read a tape, or have a body.
+_SPECIAL = {
+    "rnn": _Builder._rnn,
+    "rnn_gradient": _Builder._rnn_gradient,
+    "pool": _Builder._pool,
+    "pool_gradient": _Builder._pool_gradient,
+    "scan": _Builder._scan,
+}
 
 
 def _filled(scalar: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -227,12 +306,14 @@ def _filled(scalar: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def _listed(*values: Any) -> list[Any]:
-    return [value for value in values if value is not None]
+    return list(values)
 
 
-def _index_range(indices: torch.Tensor, size: int) -> tuple[torch.Tensor, int] | None:
-    return (torch.stack(indices.aminmax()), size) if indices.numel() else None
+def _index_range(
+    x: torch.Tensor, indices: torch.Tensor, axis: int
+) -> list[tuple[torch.Tensor, int]]:
+    return [(torch.stack(indices.aminmax()), x.shape[axis])] if indices.numel() else []
 
 
-def _is_ragged(lengths: torch.Tensor, time: int) -> bool:
-    return bool((lengths.numpy() != time).any())
+def _is_ragged(lengths: torch.Tensor, x: torch.Tensor) -> bool:
+    return bool((lengths.numpy() != x.shape[1]).any())

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from nnops.engines.torch.flags import overridden
 from nnops.engines.torch.storage import unflattened
 from nnops.errors import ShapeError
 from nnops.graph import geometry
@@ -53,11 +52,33 @@ def rnn(
     return _ragged(recurrence, x, states, lengths)
 
 
-def stepwise_rnn(*inputs: torch.Tensor, **attrs: Any) -> Sequence[torch.Tensor]:
-    """`rnn` as PyTorch's own loop over time, since the fused kernels have no second derivative."""
-    backends = torch.backends
-    with overridden((backends.cudnn, "enabled", False), (backends.mkldnn, "enabled", False)):
-        return rnn(*inputs, **attrs)
+def taped_rnn(*inputs: torch.Tensor, needs_dx: bool, **attrs: Any) -> list[Any]:
+    """`rnn`'s results, and then the inputs that autograd has followed to them."""
+    sources = [x.detach() for x in inputs]
+    for x in sources[not needs_dx :]:
+        x.requires_grad_(x.is_floating_point())
+    with torch.enable_grad():
+        return [*rnn(*sources, **attrs), sources]
+
+
+def rnn_gradient(
+    taped: Sequence[Any], *given: torch.Tensor, needs_dx: bool, keeps_tape: bool
+) -> list[torch.Tensor]:
+    *results, sources = taped
+    wanted = sources[not needs_dx : 1 + len(given)]
+    # With no step to take, `y` is a constant and the states are the inputs themselves.
+    ys, dys = zip(*(p for p in zip(results, given, strict=True) if p[0].requires_grad), strict=True)
+    found = torch.autograd.grad(ys, wanted, dys, retain_graph=keeps_tape, allow_unused=True)
+    return [torch.zeros_like(x) if dx is None else dx for x, dx in zip(wanted, found, strict=True)]
+
+
+def checked_lengths(lengths: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """`lengths` are on the host. Full ones need no copy from there, so they can be captured."""
+    batch, time, _ = x.shape
+    check_lengths(array := lengths.numpy(), batch, time)
+    if (array.astype(np.int64) == time).all():
+        return x.new_full((batch,), time, dtype=torch.int64)
+    return lengths.to(x.device, torch.int64)
 
 
 def _weights(params: torch.Tensor, blocks: Sequence[Sequence[int]]) -> list[torch.Tensor]:

@@ -87,7 +87,9 @@ def unflattened(flat: torch.Tensor, shapes: Sequence[Sequence[int]]) -> list[tor
 
 def flat_buffer(*parts: torch.Tensor) -> torch.Tensor:
     """`flattened(*parts)`, which is their own memory if they were packed in this order."""
-    return _WholeBuffer.apply(*parts) if _fill_one_buffer(parts) else flattened(*parts)
+    if _fill_one_buffer(parts):
+        return parts[0].new_empty(0).set_(parts[0].untyped_storage())
+    return flattened(*parts)
 
 
 def _fill_one_buffer(parts: Sequence[torch.Tensor]) -> bool:
@@ -98,14 +100,3 @@ def _fill_one_buffer(parts: Sequence[torch.Tensor]) -> bool:
             return False
         address += part.nbytes
     return address == buffer.data_ptr() + buffer.nbytes()
-
-
-class _WholeBuffer(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *parts: torch.Tensor) -> torch.Tensor:
-        ctx.shapes = [part.shape for part in parts]
-        return parts[0].new_empty(0).set_(parts[0].untyped_storage())
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(unflattened(gradient.contiguous(), ctx.shapes))

@@ -10,13 +10,15 @@ import torch
 from torch.nn import functional
 
 from nnops.engines.torch import random, rnn, windows
+from nnops.engines.torch.loop import scan
 from nnops.engines.torch.storage import torch_dtype
 from nnops.errors import OutOfRangeError, ShapeError
 from nnops.graph import fill_shape
-from nnops.graph.primitives.indexing import as_index
+from nnops.graph.primitives.indexing import Entries, as_index
 from nnops.graph.primitives.recurrent import carry
 
 Row = Callable[..., Any]
+aten = torch.ops.aten
 
 
 def _shape(shape: Sequence[int | None], dims: Sequence[torch.Tensor], least: int = 0) -> list[int]:
@@ -24,17 +26,6 @@ def _shape(shape: Sequence[int | None], dims: Sequence[torch.Tensor], least: int
     if min(sizes, default=0) < least:  # PyTorch would read -1 as "whatever fits"
         raise ShapeError(f"a size cannot be negative, got shape {tuple(sizes)}")
     return sizes
-
-
-def _extremum(plain: Row, wins: Row) -> Row:
-    """At a tie the first operand gets the whole gradient, as on TensorFlow."""
-
-    def row(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad):
-            return torch.where(wins(a, b) | a.isnan(), a, b)
-        return plain(a, b)
-
-    return row
 
 
 def _cumsum(x: torch.Tensor, *, axis: int, reverse: bool = False) -> torch.Tensor:
@@ -46,9 +37,9 @@ def _cumsum(x: torch.Tensor, *, axis: int, reverse: bool = False) -> torch.Tenso
     return x.cumsum(axis, dtype=x.dtype)
 
 
-def _index(x: torch.Tensor, *, entries: Sequence[Any]) -> torch.Tensor:
-    """PyTorch has no negative steps, so such a slice is taken forwards and then flipped."""
-    sizes = iter(x.shape)
+def _forwards(shape: Sequence[int], entries: Entries) -> tuple[tuple[Any, ...], list[int]]:
+    """PyTorch has no negative steps, so this gives an index without, and the axes to flip."""
+    sizes = iter(shape)
     index, backwards = [], []
     axis = 0
     for entry in as_index(entries):
@@ -61,18 +52,57 @@ def _index(x: torch.Tensor, *, entries: Sequence[Any]) -> torch.Tensor:
             entry = slice(chosen[0], chosen[-1] + 1, min(chosen.step, size)) if chosen else slice(0)
         index.append(entry)
         axis += not isinstance(entry, int)
-    return x[tuple(index)].flip(backwards) if backwards else x[tuple(index)]
+    return tuple(index), backwards
+
+
+def _index(x: torch.Tensor, *, entries: Entries) -> torch.Tensor:
+    index, backwards = _forwards(x.shape, entries)
+    return x[index].flip(backwards) if backwards else x[index]
+
+
+def _index_gradient(
+    dy: torch.Tensor, *dims: torch.Tensor, shape: Any, entries: Entries
+) -> torch.Tensor:
+    dx = dy.new_zeros(_shape(shape, dims))
+    index, backwards = _forwards(dx.shape, entries)
+    dx[index].copy_(dy.flip(backwards) if backwards else dy)
+    return dx
+
+
+def _clamped(indices: torch.Tensor, size: int) -> torch.Tensor:
+    """A bad index would kill the CUDA context, so it is clamped here and reported later."""
+    if indices.numel() and not size:
+        reason = "every index is out of range for an axis of size 0"
+        raise OutOfRangeError(reason, primitive="take", size=0)
+    return indices.reshape(-1).long().clamp(0, size - 1)
 
 
 def _take(x: torch.Tensor, indices: torch.Tensor, *, axis: int) -> torch.Tensor:
-    """A bad index would kill the CUDA context, so it is clamped here and reported later."""
-    if indices.numel() and not x.shape[axis]:
-        reason = "every index is out of range for an axis of size 0"
-        raise OutOfRangeError(reason, primitive="take", size=0)
-    safe = indices.reshape(-1).long().clamp(0, x.shape[axis] - 1)
-    # Each device gets the form whose gradient it sums in a fixed order.
-    taken = x[(slice(None),) * axis + (safe,)] if x.is_cuda else x.index_select(axis, safe)
+    taken = x.index_select(axis, _clamped(indices, x.shape[axis]))
     return taken.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+
+
+def _scatter_add(
+    x: torch.Tensor, indices: torch.Tensor, updates: torch.Tensor, *, axis: int
+) -> torch.Tensor:
+    """Each device gets the form that it sums in a fixed order."""
+    total, at = x.clone(memory_format=torch.contiguous_format), _clamped(indices, x.shape[axis])
+    updates = updates.reshape((*x.shape[:axis], len(at), *x.shape[axis + 1 :]))
+    if x.is_cpu:
+        return total.index_add_(axis, at, updates)
+    # With `unsafe` it does not check the indices, for which it would wait for the device.
+    return aten._index_put_impl_(total, [*[None] * axis, at], updates, accumulate=True, unsafe=True)
+
+
+def _blocked_sum(x: torch.Tensor, *, axes: tuple[int, ...], keepdims: bool) -> torch.Tensor:
+    if all(x.shape[axis] == 1 for axis in axes):  # a broadcast that did not come about
+        return x if keepdims else x.squeeze(axes)
+    return x.sum(axes, keepdims)
+
+
+def _matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    # Where `a` is strided, PyTorch would make a batch of products, which is slower than a copy.
+    return torch.matmul(a.contiguous() if a.ndim > 2 and b.ndim == 2 else a, b)
 
 
 def _random(
@@ -82,30 +112,20 @@ def _random(
     return draw(key, _shape(shape, dims), torch_dtype(dtype))
 
 
-def _gradients(loss: torch.Tensor, *wrt: torch.Tensor, keep_tape: bool) -> Sequence[torch.Tensor]:
-    nested = torch.is_grad_enabled()
-    found = [None] * len(wrt)
-    if wrt and loss.requires_grad:
-        found = torch.autograd.grad(
-            loss, wrt, retain_graph=keep_tape, create_graph=nested, allow_unused=True
-        )
-    return [torch.zeros_like(x) if g is None else g for x, g in zip(wrt, found, strict=True)]
-
-
 _FLOAT_FUNCTIONS = ("exp", "expm1", "log", "log1p", "sqrt", "tanh", "sigmoid", "erf", "sin", "cos")
 _SAME_NAME = (*_FLOAT_FUNCTIONS, "floor", "round", "negative", "abs", "relu", "where")
 
 ELEMENTWISE: dict[str, Row] = {
     **{name: getattr(torch, name) for name in _SAME_NAME},
-    "sign": lambda x: torch.where(x.isnan(), x.detach(), x.sign()),
+    "sign": lambda x: torch.where(x.isnan(), x, x.sign()),
     "add": torch.add,
     "subtract": torch.sub,
     "multiply": torch.mul,
     "divide": torch.div,
     "floor_divide": lambda a, b: torch.div(a, b, rounding_mode="floor"),
     "mod": torch.remainder,
-    "maximum": _extremum(torch.maximum, torch.ge),
-    "minimum": _extremum(torch.minimum, torch.le),
+    "maximum": torch.maximum,
+    "minimum": torch.minimum,
     "power": torch.pow,
     "less": torch.lt,
     "less_equal": torch.le,
@@ -119,7 +139,7 @@ ELEMENTWISE: dict[str, Row] = {
 TABLE: dict[str, Row] = {
     **ELEMENTWISE,
     "identity": lambda x: x,
-    "stop_gradient": torch.detach,
+    "stop_gradient": lambda x: x,
     "sum": lambda x, *, axes, keepdims: x.sum(axes, keepdims, dtype=x.dtype),
     "max": lambda x, *, axes, keepdims: x.amax(axes, keepdims),
     "min": lambda x, *, axes, keepdims: x.amin(axes, keepdims),
@@ -136,13 +156,28 @@ TABLE: dict[str, Row] = {
     "index": _index,
     "take": _take,
     "pad": lambda x, *, widths: functional.pad(x, [n for pair in widths[::-1] for n in pair]),
-    "matmul": torch.matmul,
+    "matmul": _matmul,
     "conv": windows.conv,
     "conv_transpose": windows.conv_transpose,
-    "pool": windows.pool,
+    "pool": lambda x, **attrs: windows.taped_pool(x, **attrs)[0],
     "rnn": rnn.rnn,
     "carry": carry,
     "random": _random,
-    "gradients": _gradients,
     "item": lambda results, *, position: results[position],
+    "relu_gradient": lambda y, dy: aten.threshold_backward.default(dy, y, 0),
+    "tanh_gradient": lambda y, dy: aten.tanh_backward.default(dy, y),
+    "sigmoid_gradient": lambda y, dy: aten.sigmoid_backward.default(dy, y),
+    "softmax_gradient": lambda y, dy: torch._softmax_backward_data(dy, y, -1, y.dtype),
+    "log_softmax_gradient": lambda y, dy: torch._log_softmax_backward_data(dy, y, -1, y.dtype),
+    "blocked_sum": _blocked_sum,
+    "scatter_add": _scatter_add,
+    "index_gradient": _index_gradient,
+    "conv_input_gradient": lambda dy, kernel, *dims, shape, **attrs: windows.conv_input_gradient(
+        dy, kernel, _shape(shape, dims), **attrs
+    ),
+    "conv_kernel_gradient": windows.conv_kernel_gradient,
+    "pool_gradient": windows.pool_gradient,
+    "rnn_gradient": rnn.rnn_gradient,
+    "checked_lengths": rnn.checked_lengths,
+    "scan": scan,
 }

@@ -1,12 +1,12 @@
 """Sums over the workers: marking them in a graph, then fusing them into few all-reduces."""
 
-import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from nnops.graph.build import apply, items
+from nnops.graph.build import apply
+from nnops.graph.primitives.control import all_reduce
 from nnops.graph.program import Program, rewrite
 from nnops.graph.spec import Spec
 from nnops.graph.tensor import Tensor
@@ -22,13 +22,7 @@ class Team(Protocol):
     size: int
 
     def all_sum(self, *parts: Any) -> list[Any]:
-        """Each of `parts` summed over the workers, by one all-reduce, with no gradient."""
-
-    def with_gradient(self, total: Any, part: Any, *, is_uniform: bool) -> list[Any]:
-        """`[total]`, such that `part` gets its gradient summed over the workers.
-
-        `is_uniform` promises that this gradient is the same on all, so that nothing need be sent.
-        """
+        """Each of `parts` summed over the workers, by one all-reduce."""
 
     def may_vary(self, call: Callable[..., Any], specs: Sequence[Spec]) -> bool:
         """Whether a foreign function may give different results for the same inputs."""
@@ -69,24 +63,13 @@ def fuse(program: Program, team: Team) -> Program:
         if node not in totals:
             marks = groups[rounds[node], node.dtype.name]
             parts = [new[mark.inputs[0]] for mark in marks]
-            totals.update(
-                zip(marks, _call("all-reduce", team.all_sum, parts, len(parts)), strict=True)
-            )
+            totals.update(zip(marks, all_reduce(team.all_sum, *parts), strict=True))
         if node not in differentiated or node.dtype.kind != "f":
             return totals[node]
-        attach = functools.partial(team.with_gradient, is_uniform=node not in uneven)
-        return _call("the gradient of an all-reduce", attach, [totals[node], *inputs], 1)[0]
+        attrs = {"call": team.all_sum, "workers": team.size, "is_uniform": node not in uneven}
+        return apply("all_reduced", totals[node], *inputs, **attrs)
 
     # A round's marks need all that came before them.
     for _, nodes in itertools.groupby(sorted(program.nodes, key=rounds.__getitem__), rounds.get):
         new = rewrite(nodes, summed, new)
     return program.mapped(new)
-
-
-def _call(
-    label: str, call: Callable[..., Any], inputs: Sequence[Tensor], count: int
-) -> list[Tensor]:
-    """The `count` results of `call`, which have the shapes of its first inputs."""
-    return items(
-        apply("opaque", *inputs, label=label, call=call, infer=lambda specs: specs[:count])
-    )

@@ -23,7 +23,7 @@ from nnops.graph.passes.collectives import Team, behind_losses, fuse, sum_over_w
 from nnops.graph.passes.rows import Cut, Rows
 from nnops.graph.program import Program, reapplied
 from nnops.graph.registry import PRIMITIVES, label, size_inputs
-from nnops.graph.sizes import Dim, counts_rows
+from nnops.graph.sizes import Dim, Size, counts_rows
 from nnops.graph.spec import INT64
 from nnops.graph.tensor import Tensor
 
@@ -66,7 +66,9 @@ class _Partitioner:
 
         batched = list(filter(is_batched, program.inputs))
         self._batch = size(batched[0], 0)
-        self._first, self._last = (self._batch * (team.rank + i) // team.size for i in (0, 1))
+        self._first, self._last = (
+            self._batch * _hidden(team.rank + i) // team.size for i in (0, 1)
+        )
         for tensor in batched:
             self._shards[tensor] = _Shard(self._cut(tensor, 0, self._batch), 0, self._batch)
 
@@ -239,6 +241,13 @@ class _Partitioner:
         is_first = binary("minimum", self._batch, 0) >= self._team.rank
         zero = make_constant(np.zeros((), value.dtype))
         return sum_over_workers(apply("where", is_first, value, zero))
+
+
+def _hidden(rank: int) -> Tensor:
+    """`rank`, unknown to the reasoning about sizes, so that all workers get one backward graph."""
+    tensor = make_constant(np.array(rank, INT64))
+    tensor.symbolic = np.array(Size.unknown(), object)
+    return tensor
 
 
 def _zeros(like: Tensor, axis: int, length: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from nnops.graph.primitives.checks import at_least, expect_shape, flag, natural
 from nnops.graph.primitives.products import summed_product
 from nnops.graph.program import Program, rewrite
 from nnops.graph.registry import Backward, Gradients, define
-from nnops.graph.sizes import Size
+from nnops.graph.sizes import Dim, roots
 from nnops.graph.spec import Spec
 from nnops.graph.tensor import Tensor
 from nnops.graph.traversal import post_order, topological_order
@@ -87,30 +87,51 @@ def _stand_in(x: Tensor) -> Tensor:
 
 
 def _scan(*inputs: Tensor, body: Program, carries: int, sequences: int, **_: Any) -> list[Spec]:
-    first, stepped, _captures = split_inputs(inputs, carries, sequences)
+    first, stepped, captures = split_inputs(inputs, carries, sequences)
     counts_fit = len(body.inputs) == len(inputs) and len(body.outputs) >= carries
     if not counts_fit or len(stepped) != sequences or not all(x.ndim for x in stepped):
         raise ShapeError(
             f"cannot give {carries} carries and {sequences} sequences among {len(inputs)} inputs "
             f"to a body with {len(body.inputs)} inputs and {len(body.outputs)} outputs"
         )
-    outer = {}  # the sizes outside the loop, for those inside it
     for i, (inner, x) in enumerate(zip(body.inputs, inputs, strict=True)):
-        skipped = int(carries <= i < carries + sequences)
-        expect_shape(f"input {i}", x, (*stepped[0].shape[:skipped], *inner.shape))
-        outer.update(zip(inner.sizes, x.sizes[skipped:], strict=True))
+        time = stepped[0].shape[:1] if carries <= i < carries + sequences else ()
+        expect_shape(f"input {i}", x, (*time, *inner.shape))
     for x, new in zip(first, body.outputs, strict=False):
         expect_shape("a new carry", new, x.shape)
     pairs = [*zip(inputs, body.inputs, strict=True), *zip(first, body.outputs, strict=False)]
     for x, inner in pairs:
         if x.dtype != inner.dtype:
             raise DTypeError(f"has {x.dtype} outside its body for {inner.dtype} inside")
+    shapes = [*(x.sizes for x in first), *(x.sizes[1:] for x in stepped)]
+    results = _step_results(body, carries, shapes, captures)
+    stacked = [Spec([stepped[0].sizes[0], *sizes], dtype) for sizes, dtype in results]
+    return [*(Spec(x.sizes, x.dtype) for x in first), *stacked]
 
-    def stacked(y: Tensor) -> Spec:
-        sizes = [outer.get(n) if isinstance(n, Size) else n for n in y.sizes]
-        return Spec([stepped[0].sizes[0], *sizes], y.dtype)
 
-    return [*(Spec(x.sizes, x.dtype) for x in first), *map(stacked, body.outputs[carries:])]
+def _step_results(
+    body: Program, carries: int, shapes: Sequence[Sequence[Dim]], captures: Sequence[Tensor]
+) -> list[Spec]:
+    """One step of each result, in terms of the sizes outside the loop, where those decide it.
+
+    `shapes` are those of the carries and the steps, whose values change and so decide nothing.
+    """
+
+    def sizes_in(x: Tensor) -> Sequence[Dim]:
+        return x.sizes if x.symbolic is None else (*x.sizes, *x.symbolic.flat)
+
+    results, changing = body.outputs[carries:], body.inputs[: len(shapes)]
+    inner = [*(x.sizes for x in changing), *map(sizes_in, body.inputs[len(shapes) :])]
+    outer = [*shapes, *map(sizes_in, captures)]
+    if inner != outer and any(None in y.shape for y in results):
+        given = [make_placeholder(Spec(n, x.dtype)) for n, x in zip(shapes, changing, strict=True)]
+        new = rewrite(body.nodes, given=dict(zip(body.inputs, [*given, *captures], strict=True)))
+        results = tuple(new[y] for y in results)
+    decided = set(roots([n for sizes in outer for n in sizes]))
+    return [
+        Spec([n if decided.issuperset(roots([n])) else None for n in y.sizes], y.dtype)
+        for y in results
+    ]
 
 
 def _scan_gradient(

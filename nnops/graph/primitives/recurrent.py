@@ -25,6 +25,7 @@ from nnops.graph.primitives.checks import (
     shared_dtype,
 )
 from nnops.graph.primitives.loops import Loop
+from nnops.graph.program import Program
 from nnops.graph.registry import Backward, Gradients, Signature, define
 from nnops.graph.sizes import known
 from nnops.graph.spec import INT64, Spec, compatible
@@ -146,7 +147,8 @@ def _as_scans(
         steps = apply("arange", as_tensor(size(x, 1), INT64))
         real = steps[:, None, None] < apply("checked_lengths", lengths, x)[:, None]
         y = kept(real, y)
-    finals, halves = [], []
+    finals: list[list[Tensor]] = []
+    halves: list[Tensor] = []
     for slot in range(layers * directions):
         weights = [*matrices[2 * slot : 2 * slot + 2], *biases[2 * slot : 2 * slot + 2]]
         first = [state[slot] for state in states]
@@ -226,6 +228,23 @@ define(
     is_costly=True,
     is_internal=True,
 )
+
+
+def with_forward_nodes(program: Program) -> Program:
+    """`program`, with an `rnn` node behind the `y` of each `rnn_gradient`, if one was missing."""
+
+    def is_alone(node: Tensor) -> bool:
+        source = node.inputs[0] if node.primitive == "rnn_gradient" else None
+        return source is not None and [x.primitive for x in source.inputs] != ["rnn"]
+
+    def rule(node: Tensor, inputs: list[Tensor]) -> Tensor | None:
+        if not is_alone(node):
+            return None
+        _, given = gradients_and_inputs(inputs[1:], node.attrs["mode"])
+        y = items(apply("rnn", *given, **{key: node.attrs[key] for key in _STACK}))[0]
+        return apply("rnn_gradient", y, *inputs[1:], **node.attrs)
+
+    return program.rewritten(rule) if any(map(is_alone, program.nodes)) else program
 
 
 def _carry(kept: Tensor, fresh: Tensor, *, axis: int) -> Spec:
