@@ -138,11 +138,36 @@ def test_the_axis_of_a_square_spectral_norm_is_known_only_to_its_hook():
 
 
 @pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
-def test_an_unknown_hook_is_refused(register):
+def test_a_hook_that_only_observes_is_passed_over(register):
+    module = trained(HOOKS["weight norm"], "weight_hh_l1")
+    getattr(module, register)(lambda *arguments: None)
+    assert_close(assuming("hook <lambda> only observes", module)(X), run(module))
+
+
+@pytest.mark.parametrize(
+    ("register", "hook"),
+    [
+        ("register_forward_hook", lambda module, inputs, y: (y[0].relu(), y[1])),
+        ("register_forward_hook", lambda module, inputs, y: y[0]),
+        ("register_forward_pre_hook", lambda module, inputs: inputs[0].clamp(-5, 5)),
+        ("register_forward_pre_hook", lambda module, _: [module.bias_ih_l0.data.zero_(), None][1]),
+    ],
+)
+def test_a_hook_that_changes_the_result_is_refused(register, hook):
     module = nn.GRU(4, 3)
-    getattr(module, register)(print)
-    refused("forward hook print.*state_dict", module)
-    imported(module.state_dict())
+    expected = run(module)
+    getattr(module, register)(hook)
+    refused("forward hook <lambda>.*state_dict", module)
+    assert_close(imported(module.state_dict())(X), expected)
+
+
+def test_another_layers_tensors_beside_a_bare_rnn_are_named_and_passed_over():
+    module = nn.GRU(4, 3)
+    module.head = nn.Linear(3, 2)
+    for source in (module, module.state_dict()):
+        assert_close(assuming("'head' is no part of the RNN", source)(X), run(module))
+    refused("also holds 'rnn.head.weight'", module.state_dict(prefix="rnn."))
+    refused("also holds 'lora.A'", {**module.state_dict(), "lora.A": torch.ones(2, 4)})
 
 
 def test_what_a_subclass_adds_is_reported():

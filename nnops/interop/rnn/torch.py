@@ -16,6 +16,7 @@ from nnops.interop.arrays import Arrays, from_mapping
 from nnops.interop.rnn.hints import Hints
 from nnops.interop.rnn.layouts import layout
 from nnops.interop.rnn.stack import PROJECTION, Candidate, Cell, RNNStack, refuse_extra
+from nnops.interop.rnn.torch_hooks import foreign_hooks, refuse_changing_hooks, spectral_axes
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -26,6 +27,7 @@ _TENSOR = re.compile(
     r"(weight|bias)_(ih|hh|hr)(_l(?P<layer>\d{1,6}))?(?P<reverse>_reverse)?"
     r"(_(raw|orig|mask|g|v|u))*(\.original\d*)?)"
 )
+_ADAPTER = re.compile(r"(weight|bias)_(ih|hh)|lora", re.IGNORECASE)
 _CLASS = re.compile(r"(LSTM|GRU|RNN)(Cell)?")
 
 
@@ -111,30 +113,19 @@ def _read_module(module: "Module", path: str, state: Arrays, hints: Hints) -> RN
         tensors |= from_mapping({name: getattr(module, name) for name in names})
     if hasattr(module, "nonlinearity"):
         hints = replace(hints, rnn_mode=f"rnn_{module.nonlinearity}")
-    stack = _read(tensors, hints, _spectral_axes(module))
-    if not isinstance(module, torch.jit.ScriptModule) and not all(
+    is_scripted, hooks = isinstance(module, torch.jit.ScriptModule), foreign_hooks(module)
+    is_torchs = all(
         getattr(method, "__module__", "").startswith("torch.")
         for method in (module.forward, module.__call__)
-    ):
+    )
+    stack = _read(tensors, hints, spectral_axes(module), is_plain=is_torchs and not hooks)
+    if not (is_scripted or is_torchs):
         stack = stack.assuming(f"{type(module).__name__}.forward computes what its base class does")
+    if hooks:
+        with evaluating(module):
+            refuse_changing_hooks(module, stack.input_dim)
+        stack = stack.assuming(f"the forward hook {hooks} only observes, as it did in one call")
     return replace(stack, dropout=float(getattr(module, "dropout", 0.0)))
-
-
-def _spectral_axes(module: "Module") -> dict[str, int]:
-    """The `dim` of each spectral norm's hook. Any hook but those of `torch.nn.utils` is refused."""
-    from torch.nn.utils.prune import BasePruningMethod
-    from torch.nn.utils.spectral_norm import SpectralNorm
-    from torch.nn.utils.weight_norm import WeightNorm
-
-    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-    for hook in hooks:
-        prunes = getattr(type(hook), "apply_mask", None) is BasePruningMethod.apply_mask
-        if not prunes and type(hook) not in (WeightNorm, SpectralNorm):
-            raise IncompatibleWeightsError(
-                f"its forward hook {getattr(hook, '__name__', type(hook).__name__)} may change "
-                "what it computes. Remove the hook, or pass the state_dict() for the weights alone"
-            )
-    return {hook.name: hook.dim for hook in hooks if isinstance(hook, SpectralNorm)}
 
 
 def _is_part(tensor: str, parameter: str) -> bool:
@@ -177,7 +168,10 @@ def _take(name: str, tensors: Arrays, axes: Mapping[str, int]) -> np.ndarray:
     )
 
 
-def _read(tensors: Arrays, hints: Hints, spectral_axes: Mapping[str, int]) -> RNNStack:
+def _read(
+    tensors: Arrays, hints: Hints, axes: Mapping[str, int], is_plain: bool = False
+) -> RNNStack:
+    """If `is_plain`, PyTorch's own code runs the module, and so uses no other tensor."""
     keys = [key for key in map(_TENSOR.fullmatch, tensors) if key and not key["module"]]
     if any("weight_hr" in key[0] for key in keys):
         raise IncompatibleWeightsError(PROJECTION)
@@ -185,7 +179,7 @@ def _read(tensors: Arrays, hints: Hints, spectral_axes: Mapping[str, int]) -> RN
     directions = ("", "_reverse") if any(key["reverse"] for key in keys) else ("",)
     has_bias = any("bias" in key[0] for key in keys)
     left = dict(tensors)
-    get = partial(_take, tensors=left, axes=spectral_axes)
+    get = partial(_take, tensors=left, axes=axes)
 
     def read_cell(suffix: str) -> tuple[str, Cell]:
         kernel, recurrent = get(f"weight_ih{suffix}"), get(f"weight_hh{suffix}")
@@ -197,11 +191,18 @@ def _read(tensors: Arrays, hints: Hints, spectral_axes: Mapping[str, int]) -> RN
 
     suffixes = (f"_l{depth}" for depth in range(max(numbers) + 1)) if numbers else [""]
     layers = [[read_cell(suffix + direction) for direction in directions] for suffix in suffixes]
-    # At the top of a checkpoint, a single number is more likely its epoch or loss.
-    notes = [name for name, array in left.items() if array.name == name and not array.shape]
-    refuse_extra([array.name for name, array in left.items() if name not in notes])
+    # At the top of a checkpoint, a single number is more likely its epoch or loss, and a nested
+    # name another layer's or the optimizer's.
+    others = {
+        name.partition(".")[0]: None
+        for name, array in left.items()
+        if is_plain or (array.name == name and (not array.shape or (numbers and "." in name)))
+    }
+    refuse_extra(
+        [a.name for n, a in left.items() if n.partition(".")[0] not in others or _ADAPTER.search(n)]
+    )
     stack = RNNStack(layers[0][0][0], [[cell for _, cell in layer] for layer in layers])
-    return stack.assuming(*(f"the number {name!r} is no part of the RNN" for name in notes))
+    return stack.assuming(*(f"{name!r} is no part of the RNN" for name in others))
 
 
 class TensorLike(np.ndarray):
