@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nnops import engines, settings
+from nnops.cli import terminal
 from nnops.errors import ArgumentError, NNOpsError
 from nnops.graph import Program, Spec, lower, make_placeholder
 from nnops.graph.passes.rows import Rows, find_rows
@@ -35,10 +36,13 @@ def arranged(op: NNOps, values: Sequence[Any]) -> Any:
     return map_tensors(lambda _: next(remaining), first_input(op))
 
 
-def find_cut(op: NNOps, specs: list[Spec], has_lengths: bool, given: int | None) -> Cut:
-    """The first of axes 0 and 1 whose rows are independent. A `given` axis is taken on trust."""
+def find_cut(op: NNOps, specs: list[Spec], has_lengths: bool, given: int | None) -> Cut | None:
+    """The first of axes 0 and 1 whose rows are independent. A `given` axis is taken on trust.
+
+    `None` if a TensorFlow function hides the answer: only one whole batch is then surely right.
+    """
     reasons: list[str] = []
-    unproven = None
+    unproven = hiding = None
     for axis in (0, 1) if given is None else (given,):
         sizes = {spec.shape[axis] if axis < len(spec.shape) else None for spec in specs}
         if len(sizes) > 1 or None in sizes:
@@ -60,6 +64,7 @@ def find_cut(op: NNOps, specs: list[Spec], has_lengths: bool, given: int | None)
             outputs = [rows.axis[y] for y in rows.program.outputs]
             return Cut(axis, outputs, _index_check(op, rows) if rows.own_rows else None)
         if obstacle in rows.mixers:
+            hiding = obstacle if obstacle.primitive == "opaque" and not reasons else hiding
             fault = _FAULTS.get(obstacle.primitive, "combines the rows of")
             reasons.append(f"its {label(obstacle)} {fault} axis {axis}")
         else:
@@ -67,6 +72,9 @@ def find_cut(op: NNOps, specs: list[Spec], has_lengths: bool, given: int | None)
             reasons.append(f"its output {position} does not have one entry for each row")
     if unproven:
         return unproven
+    if hiding is not None:
+        terminal.note(f"running all rows at once: {reasons[0]}; if not, pass --batch-axis")
+        return None
     raise _refusal(op, reasons[0])
 
 

@@ -133,7 +133,7 @@ def _plan(op: NNOps, inputs: list[ArrayFile], lengths: ArrayFile | None, job: Jo
         if job.batch_axis is None and all(f.shape[:1] <= (job.batch_size,) for f in inputs):
             return None  # one batch was all that was asked for
         raise
-    return cut if inputs[0].shape[cut.inputs] > job.batch_size else None
+    return cut if cut and inputs[0].shape[cut.inputs] > job.batch_size else None
 
 
 def _axis_of_rows(output: np.ndarray, rows: int, input_axis: int) -> int:

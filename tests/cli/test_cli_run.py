@@ -123,6 +123,16 @@ def test_batches_never_change_a_result_in_silence(nnops_command, function, reaso
     assert not Path("y.npy").exists()
 
 
+def test_a_tensorflow_function_that_may_combine_rows_gets_them_all(nnops_command):
+    tf = pytest.importorskip("tensorflow")
+    y = (op := N.Lambda(lambda x: tf.roll(x, 1, 0)))(X)
+    N.serialize(op, "m", allow_pickle=True)
+    np.save("x.npy", X)
+    note = nnops_command("run m x.npy -o y.npy --batch-size 2 --allow-pickle").err
+    assert "all rows at once: its tf.roll may combine" in note
+    assert_same_bits(np.load("y.npy"), y)
+
+
 def test_an_op_that_takes_one_batch_size(nnops_command):
     x = K.placeholder((2, 5, 3))
     N.serialize(N.Model(x, x * 2), "m")
