@@ -81,6 +81,14 @@ def _is_dropout(node: Tensor) -> bool:
     return test == ["constant", "random"] and node.inputs[1].primitive == "multiply"
 
 
+def _splits_features(node: Tensor) -> bool:
+    """Whether `node` cuts the last axis into groups, as for heads. No weight's shape shows it."""
+    if node.primitive != "reshape" or not 1 < node.inputs[0].ndim < node.ndim:
+        return False
+    whole, group = node.inputs[0].shape[-1], node.shape[-1]
+    return bool(whole and group and 1 < group < whole)
+
+
 def _needs(node: Tensor, training: bool) -> Sequence[Tensor]:
     if node.primitive == "by_mode":
         return [node.inputs[0 if training else 1]]
@@ -105,6 +113,8 @@ def _digests(
             facts += [tuple(node.shape)]
         elif node.primitive == "constant":
             facts += [xxhash.xxh3_64_hexdigest(node.attrs["value"].tobytes())] if training else []
+        elif _splits_features(node):
+            facts += [node.shape[-1], found[node.inputs[0]]]
         elif len(needs := _needs(node, training)) < len(node.inputs) or (
             node.primitive in _PASSED_OVER and len(needs) == 1
         ):
@@ -143,7 +153,7 @@ def check_model(saved: Outline, now: Outline) -> None:
 
 def report_changes(saved: Outline, now: Outline) -> None:
     """Warn of a step that differs in anything but its model."""
-    before, after = Counter(saved["numbers"]), Counter(now["numbers"])
+    before, after = Counter[str](saved["numbers"]), Counter[str](now["numbers"])
     if before.total() != after.total():  # a new term also uses some of the old numbers
         before, after = Counter(before.keys()), Counter(after.keys())
     old, new = before - after, after - before

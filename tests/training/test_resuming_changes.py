@@ -58,6 +58,20 @@ def test_another_activation_is_refused(tmp_path, style):
     assert run(tmp_path, 2, style)[0].step == 2
 
 
+def test_another_number_of_heads_is_refused(tmp_path):
+    def heads(count):
+        def attend(logits):
+            grouped = K.reshape(N.Dense(6)(logits), (-1, count, 6 // count))
+            return K.reshape(K.softmax(grouped) * grouped, (-1, 6))[:, :3]
+
+        return attend
+
+    run(tmp_path, 1, last=heads(2))
+    with pytest.raises(nnops.ArgumentError, match="another structure"):
+        run(tmp_path, 2, last=heads(3))
+    assert run(tmp_path, 2, last=heads(2))[0].step == 2
+
+
 def test_a_checkpoint_without_an_outline_is_compared_by_its_op(tmp_path, monkeypatch):
     monkeypatch.setattr(records, "write", write_as_release_1)
     run(tmp_path, 1)
