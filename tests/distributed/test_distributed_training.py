@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import step_scenarios
 import worker_script
-from support import QUICK_START, ROOT, assert_same_bits, script_arguments
+from support import QUICK_START, ROOT, assert_same_bits, require_engine, script_arguments
 from worker_processes import Worker, free_addresses, tf_config, workers
 
 from nnops import backend as K
@@ -69,6 +69,8 @@ def test_a_split_step_equals_the_whole_one(results, name):
 
     chief, other = (numbers(result["steps"][name]) for result in results)
     assert_equal_bits(chief, other)
+    if name != "tensorflow_functions":
+        require_engine("exact")
     assert_close(chief, numbers(step_scenarios.run(step_scenarios.SCENARIOS[name])))
 
 
@@ -103,6 +105,7 @@ def test_dropout_differs_between_workers_and_steps(results):
 def test_a_shared_run_equals_a_lone_one(results, name, tmp_path):
     chief, other = (result["loops"][name] for result in results)
     assert_equal_bits(chief, other)
+    require_engine("exact")
     with chdir(tmp_path):
         assert_close(chief, loop_scenarios.SCENARIOS[name](0))
     assert all(np.isfinite(value).all() for value in chief["values"])

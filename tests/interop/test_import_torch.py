@@ -137,6 +137,7 @@ def test_the_axis_of_a_square_spectral_norm_is_known_only_to_its_hook():
     refused("does not say how", module.state_dict(), rnn_mode="rnn_tanh")
 
 
+@pytest.mark.filterwarnings("ignore:.*is deprecated")
 @pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
 def test_a_hook_that_only_observes_is_passed_over(register):
     module = trained(HOOKS["weight norm"], "weight_hh_l1")

@@ -1,5 +1,3 @@
-import importlib.util
-
 import pytest
 from support import require_engine
 
@@ -7,4 +5,4 @@ from support import require_engine
 @pytest.fixture
 def quick_engine():
     """The engine that compiles a small training step soonest."""
-    return require_engine("torch" if importlib.util.find_spec("torch") else "tensorflow")
+    return require_engine("exact")

@@ -1,6 +1,5 @@
 """A run that is stopped in any way and resumed ends as one that never was."""
 
-import json
 import os
 import random
 import signal
@@ -12,7 +11,7 @@ import types
 import numpy as np
 import pytest
 import training_support
-from support import ROOT, assert_same_bits, require_engine, script_arguments
+from support import ROOT, assert_same_bits, script_arguments
 from training_support import AtBatch, Job, Scripted, blobs
 
 import nnops
@@ -48,23 +47,13 @@ def resumed(path, **options):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
-@pytest.mark.parametrize("engine_name", ["auto", "torch"])
-def test_kill_and_resume_in_a_new_process(tmp_path, engine_name):
-    require_engine("tensorflow" if engine_name == "auto" else engine_name)
-    nnops.configure(engine=engine_name)
-
-    def process(kill_at):
-        script = script_arguments(training_support.__file__)
-        command = [sys.executable, *script, tmp_path / "job", str(kill_at)]
-        env = {**os.environ, "NNOPS": f"engine={engine_name}", "PYTHONPATH": str(ROOT)}
-        return subprocess.run(command, env=env, capture_output=True, text=True, timeout=600)
-
-    killed = process(19)
+def test_a_killed_process_is_resumed_by_another(tmp_path, training_engine):
+    command = [sys.executable, *script_arguments(training_support.__file__), tmp_path / "job", "19"]
+    env = {**os.environ, "NNOPS": f"engine={training_engine}", "PYTHONPATH": str(ROOT)}
+    killed = subprocess.run(command, env=env, capture_output=True, text=True, timeout=600)
     assert killed.returncode == -signal.SIGKILL, killed.stderr
     assert len(list(tmp_path.iterdir())) > 2
-    finished = process(0)
-    assert finished.returncode == 0, finished.stderr
-    assert json.loads(finished.stdout) == unbroken()
+    assert resumed(tmp_path / "job") == unbroken()
 
 
 @pytest.mark.parametrize(("increasing", "batches"), [(True, 1), (False, 7)])

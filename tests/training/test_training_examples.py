@@ -12,6 +12,8 @@ from support import ROOT
 
 from nnops import nnet as N
 
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
 
 @pytest.fixture(scope="module")
 def idx_folder(tmp_path_factory):
@@ -31,8 +33,7 @@ def idx_folder(tmp_path_factory):
 
 
 @pytest.fixture
-def example(monkeypatch, capfd):
-    pytest.importorskip("tensorflow")
+def example(monkeypatch, capfd, quick_engine):
     monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
 

@@ -95,4 +95,3 @@ if __name__ == "__main__":
     path, batch = sys.argv[1], int(sys.argv[2])
     job = Job(path, callbacks=[AtBatch(batch, lambda _: os.kill(os.getpid(), signal.SIGKILL))])
     job.loop.run(resume=True)
-    print(json.dumps(job.outcome()))
