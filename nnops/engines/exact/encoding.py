@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from nnops import kernels
-from nnops.engines.exact.planner.calls import Buffer, Call, Repetition, View
+from nnops.engines.exact.planner.calls import Buffer, Call, Check, Repetition, View
 from nnops.engines.exact.planner.plan import Plan, Step
 from nnops.engines.schedule import ordered
 from nnops.errors import EngineError, ShapeError
-from nnops.graph.sizes import Dim, Size, Symbol, roots, symbols_in_order
+from nnops.graph.sizes import Dim, Size, Symbol, symbols_in_order
 
 _NO_MEMORY, _BAD_SIZES = -2, -4
 
@@ -41,7 +41,9 @@ class _Encoder:
         self._slots: dict[Step, int] = {}
         self._callbacks: list[Callable[..., Any]] = [_failure]
         self._arrays: list[np.ndarray] = []
-        self._unchecked = list(plan.checks)
+        self._checks: dict[Call | None, list[Check]] = {}
+        for check in plan.checks:
+            self._checks.setdefault(check.after, []).append(check)
         self._results = [*plan.outputs, *plan.updates.values()]
         self._lasting = {view.buffer for view in self._results}
         cached = [view for cache in plan.caches for view in cache.outputs]
@@ -55,7 +57,7 @@ class _Encoder:
                 register = self._register()
                 if isinstance(size, Size):
                     self._known[size.symbol] = register
-        self._check()
+        self._check(None)
         given: set[Step] = {view.buffer for view in self._given}
         steps, commits = ordered(given, plan.steps, plan.commits)
         self._steps(steps, kept=self._lasting)
@@ -98,6 +100,7 @@ class _Encoder:
                 self._emit("allocate", self._known[buffer], *map(self._size, details))
             for kernel, operands in call.instructions:
                 self._instruction(kernel, operands)
+            self._check(call)
             for step in [*done, *(x for x in call.writes if x not in wanted and x not in kept)]:
                 self._emit("release", self._size(self._slots[step]))
 
@@ -106,7 +109,6 @@ class _Encoder:
             self._loop(*operands)
         elif kernel == "load":
             self._known[operands[0]] = self._computed("load", *map(self._operand, operands[1:]))
-            self._check()
         else:
             self._emit(kernel, *map(self._operand, operands))
 
@@ -126,15 +128,9 @@ class _Encoder:
         self._emit("next", counter, count, start)
         self._registers[end] = len(self._code)
 
-    def _check(self) -> None:
-        """Make the checks whose sizes are known by now."""
-        waiting = []
-        for check in self._unchecked:
-            if all(root in self._known for root in roots([check.a, check.b])):
-                self._emit(check.instruction, *map(self._operand, (check.error, check.a, check.b)))
-            else:
-                waiting.append(check)
-        self._unchecked = waiting
+    def _check(self, after: Call | None) -> None:
+        for check in self._checks.get(after, ()):
+            self._emit(check.instruction, *map(self._operand, (check.error, check.a, check.b)))
 
     def _emit(self, name: str, *registers: int) -> None:
         self._code += [kernels.native.INSTRUCTIONS[name], len(registers), *registers]

@@ -76,25 +76,31 @@ class PlannedFunction:
             return self._run(list(arrays), self._present(), threads)
         with variable.lock:  # so that no other thread reads a value while it is being written
             held = self._present()
+            # Said beforehand, so that Ctrl-C at any point leaves no variable with a stale copy.
+            self._announce(held)
             try:
                 return self._run(list(arrays), held, threads)
             finally:
-                # Ctrl-C can arrive just after the step has assigned, and reading back is safe.
-                for assigned, storage in self._assigned.items():
-                    assigned.changed_in(storage)
-                if self._held[1] is held:
-                    self._held = Variable.changes, held
+                self._announce(held)  # for a signal handler that has read meanwhile
+
+    def _announce(self, held: list[Any]) -> None:
+        was_current = self._held[0] == Variable.changes
+        for assigned, storage in self._assigned.items():
+            assigned.changed_in(storage)
+        if was_current:
+            self._held = Variable.changes, held
 
     def _present(self) -> list[Any]:
         """What the program takes after its inputs. That is looked up only after a change."""
         changes, held = self._held
         if changes == Variable.changes:
             return held
-        changes, self._held, held = Variable.changes, (-1, []), []
-        for assigned, storage in self._assigned.items():
-            assigned.refresh(storage)
-        held = [self._assigned[v].box if v in self._assigned else v.read() for v in self._variables]
-        held += [array for cache in self._caches for array in cache.read()]
-        if not any(v.is_lent for v in self._sources):  # or it could change unannounced
-            self._held = changes, held
-        return held
+        with variable.lock:  # or some values could be from one step, and some from the next
+            self._held, own = (-1, []), self._assigned
+            for assigned, storage in own.items():
+                assigned.refresh(storage)
+            held = [own[v].box if v in own else v.read() for v in self._variables]
+            held += [array for cache in self._caches for array in cache.read()]
+            if not any(v.is_lent for v in self._sources):  # or it could change unannounced
+                self._held = Variable.changes, held
+            return held

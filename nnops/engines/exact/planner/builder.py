@@ -21,6 +21,7 @@ class Builder:
         self.readers: Counter[Tensor] = Counter()  # of each node's elements
         self.shared: dict[Hashable, Any] = {}  # whatever rows keep for each other
         self.latest_load: Call | None = None
+        self._available: set[Symbol] = set()
         self._calls: list[Call] = []
         self._holders: dict[Symbol, Tensor] = {}  # of the sizes that are data, until they are read
 
@@ -88,7 +89,8 @@ class Builder:
 
     def _require(self, name: str, a: Dim, b: Dim, message: str, kind: type[NNOpsError]) -> None:
         error = functools.partial(_error, kind, message)
-        self.checks.setdefault((name, a, b), Check(name, a, b, error))
+        after = self.latest_load
+        self.checks.setdefault((name, a, b, after), Check(name, a, b, error, after))
 
     def note_holder(self, node: Tensor) -> None:
         """Remember where a size that is data can be read, if `node` is the first to hold it."""
@@ -98,11 +100,12 @@ class Builder:
 
     def load_sizes(self, wanted: Sequence[Dim]) -> None:
         """Have the program read from its tensors whatever these sizes depend on."""
-        for root in sizes.roots([n for n in wanted if isinstance(n, Size) and n.from_data]):
-            if root.from_data and ("loaded", root) not in self.shared:
-                holder = self.view(self._holders[root])
-                self.latest_load = self.shared["loaded", root] = self.call()
-                self.latest_load.add("load", root, holder, holder.dtype.itemsize)
+        for symbol in sizes.symbols_in_order(wanted, self._available):
+            self._available.add(symbol)
+            if symbol.from_data and not symbol.operation:
+                holder = self.view(self._holders[symbol])
+                self.latest_load = self.call()
+                self.latest_load.add("load", symbol, holder, holder.dtype.itemsize)
 
 
 def _error(kind: type[NNOpsError], message: str, *values: int) -> NNOpsError:

@@ -202,3 +202,4 @@ class Check(NamedTuple):
     a: Dim
     b: Dim
     error: Callable[..., Exception]
+    after: Call | None  # when it can be made: at the start, or once this call has read its sizes

@@ -11,7 +11,7 @@ from nnops.engines.exact.planner.calls import Buffer, Call, Check, View
 from nnops.engines.exact.planner.fusion import Chain, emit
 from nnops.engines.exact.planner.translation import prepared, translate
 from nnops.engines.schedule import needed
-from nnops.graph import Program, Variable
+from nnops.graph import Program, Tensor, Variable
 from nnops.graph.sizes import Size
 from nnops.graph.traversal import post_order
 
@@ -51,7 +51,7 @@ def _plan(b: Builder, program: Program) -> Plan:
     for variable, new in updates.items():
         _require_fit(b, variable, new)
     chains = [chain for chain in dict.fromkeys(b.fuser.chain_of.values()) if chain.call]
-    small = [chain for chain in chains if emit(chain, b.broadcast) <= _MOST_SLOTS]
+    small = [chain for chain in chains if _emit(b, chain) <= _MOST_SLOTS]
     variables = {variable: b.view(variable) for variable in program.variables}
 
     loads: list[Step] = [b.latest_load] if b.latest_load else []
@@ -89,6 +89,15 @@ def _plan(b: Builder, program: Program) -> Plan:
     variables = {v: view for v, view in variables.items() if view.buffer in read or v in assigned}
     inputs = list(map(b.view, program.inputs))
     return Plan(inputs, variables, steps, outputs, updates, commits, caches, [*b.checks.values()])
+
+
+def _emit(b: Builder, chain: Chain, in_place: dict[Tensor, View] | None = None) -> int:
+    """Its checks must come no later than its call."""
+    assert chain.call
+    latest, b.latest_load = b.latest_load, chain.call.after
+    slots = emit(chain, b.broadcast, in_place)
+    b.latest_load = latest
+    return slots
 
 
 def _require_fit(b: Builder, variable: Variable, new: View) -> None:
@@ -143,7 +152,7 @@ def _in_place(
         if chain.call and all(map(is_safe, places.values())):
             for new in chain.outputs.values():
                 del updates[targets[new.buffer]]
-            emit(chain, b.broadcast, places)
+            _emit(b, chain, places)
             chain.call.writes.clear()
             commits.append(chain.call)
     return commits

@@ -130,15 +130,14 @@ def finished_by_product(b: Builder, node: Tensor) -> View | None:
     y = b.values[source]
     call = y.buffer.writer
     kernel, operands = call.instructions[-1]
-    if kernel not in ("matmul", "conv"):
+    # A size that was read since may have checks that would come too late for this call.
+    if kernel not in ("matmul", "conv") or call.after is not b.latest_load:
         return None
     if node.primitive == "relu":
         operands[-1] = True
     elif node.primitive == "add":
         bias = node.inputs[1]
         if operands[-2:] != [0, False] or bias.sizes != source.sizes[-1:] or None in bias.shape:
-            return None
-        if call.after is not b.latest_load:  # The bias may rely on a check that comes too late.
             return None
         operands[-2] = b.contiguous(bias)
     elif kernel == "conv":
