@@ -7,7 +7,7 @@ the device and can be captured.
 import functools
 import itertools
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from nnops.engines.schedule import Schedule, Step
 from nnops.engines.torch.batching import Batcher, like_groups
 from nnops.engines.torch.rnn import taped_rnn
 from nnops.engines.torch.storage import flat_buffer, from_array
-from nnops.engines.torch.table import TABLE
+from nnops.engines.torch.table import FRESH, IN_PLACE, TABLE, Row
 from nnops.engines.torch.windows import taped_pool
 from nnops.errors import ShapeError
 from nnops.graph import PRIMITIVES, Program, Tensor, Variable, constant_value, topological_order
@@ -126,6 +126,10 @@ class _Builder:
         for node in program.find("rnn_gradient"):
             self._backward[node.inputs[0].inputs[0]].append(node)
 
+        read = (x for node in program.nodes if node.primitive != "size" for x in node.inputs)
+        self._readers = Counter([*read, *program.results])
+        self._spare: set[Tensor] = set()  # whose one reader may overwrite them
+
         batcher = Batcher(self.on_device)
         for group in like_groups(program.nodes, device.type):
             if len(group) > 1:
@@ -161,6 +165,8 @@ class _Builder:
         if (host := self._host_step(node)) is not None:
             self._on_host[node] = host
         self.on_device[node] = self.on_device.get(node) or self._device_step(node)
+        if node.primitive in FRESH and self._readers[node] == 1:
+            self._spare.add(node)
 
     def _host_step(self, node: Tensor) -> Step | None:
         if node.primitive == "size":
@@ -189,6 +195,11 @@ class _Builder:
             arguments[0] = self._lengths(*node.inputs)
         elif special := _SPECIAL.get(node.primitive):
             return special(self, node, arguments)
+        elif node.primitive in IN_PLACE:
+            for i, x in enumerate(node.inputs):
+                if x in self._spare and x.sizes == node.sizes:
+                    row = functools.partial(_in_place, IN_PLACE[node.primitive], i)
+                    return Step(row, arguments)
         return Step(self._row(node, device), arguments)
 
     def _rnn(self, node: Tensor, arguments: list[Step]) -> Step:
@@ -298,6 +309,11 @@ _SPECIAL = {
     "pool_gradient": _Builder._pool_gradient,
     "scan": _Builder._scan,
 }
+
+
+def _in_place(row: Row, position: int, *operands: torch.Tensor) -> torch.Tensor:
+    # On a CPU, new memory often costs more than the arithmetic does.
+    return row(*operands, out=operands[position])
 
 
 def _filled(scalar: torch.Tensor, device: torch.device) -> torch.Tensor:

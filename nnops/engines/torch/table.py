@@ -181,3 +181,17 @@ TABLE: dict[str, Row] = {
     "checked_lengths": rnn.checked_lengths,
     "scan": scan,
 }
+
+# These can write into an operand, which they take as `out`.
+IN_PLACE: dict[str, Row] = {
+    **{
+        name: ELEMENTWISE[name]
+        for name in ("add", "subtract", "multiply", "divide", "negative", "exp", "sqrt")
+    },
+    "relu": lambda x, *, out: x.relu_(),
+    "relu_gradient": lambda y, dy, *, out: aten.threshold_backward.grad_input(
+        dy, y, 0, grad_input=out
+    ),
+}
+# The results of these share their memory with nothing.
+FRESH = {*IN_PLACE, "where", "matmul", "conv", "conv_input_gradient", "pool_gradient"}
