@@ -58,3 +58,31 @@ def test_inference_keeps_no_gate_history():
         print(growth(K.function(x, K.cudnn_rnn(x, 32, "lstm")[0]), given[:, :1], given))
     """
     assert float(printed(script)) < 1.1
+
+
+def test_calls_failures_and_dropped_functions_leak_nothing():
+    script = """
+        import contextlib, gc, sys, nnops
+
+        def work():
+            x, at = K.placeholder((None, None, 4)), K.placeholder((None,), "int32")
+            w, u = K.variable(np.ones((300, 300))), K.variable(np.ones((300, 300)))
+            wide = K.sum(K.cast(w[0], "float64"))
+            y = K.cudnn_rnn(x, 3, "gru")[0] * K.cast(wide, "float32")
+            rows = apply("take", w.T + u @ u[:, :1], at, axis=0)
+            step = K.function([x, at], [K.gradients(y, x), rows], [(w, w.T)])
+            for turn in range(40):
+                with contextlib.suppress(nnops.ShapeError):
+                    step(np.ones((2, 3, 4), "f4"), [0] * 99 + [-(turn % 4 == 3)])
+
+        def held(rounds):
+            for _ in range(rounds):
+                work()
+            gc.collect()
+            return np.array([memory("VmRSS"), sys.getallocatedblocks()])
+
+        before = held(5)
+        print(*held(15) - before)
+    """
+    resident, objects = map(int, printed(script).split())
+    assert resident < 3_000_000 and objects < 300  # one matrix of each round would be 5 MB
