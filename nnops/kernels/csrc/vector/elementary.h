@@ -7,13 +7,15 @@
 #define LN2 0.6931471805599453
 #define INF __builtin_inf()
 #define QUIET_NAN __builtin_nan("")
-#define POLYNOMIAL(x, ...) \
-    horner(x, (const double[]){__VA_ARGS__}, sizeof((double[]){__VA_ARGS__}) / sizeof(double))
+#define POLYNOMIAL(x, coefficients) horner(x, coefficients, sizeof coefficients / sizeof(double))
 
 typedef union {
     double value;
     uint64_t bits;
 } Double;
+
+INLINE uint64_t bits_of(double value) { Double both = {.value = value}; return both.bits; }
+INLINE double double_of(uint64_t word) { Double both = {.bits = word}; return both.value; }
 
 /* Coefficients run from the constant term up. */
 INLINE double horner(double x, const double *coefficients, int count)
@@ -29,11 +31,11 @@ INLINE double split_exp(double x, double *scale)
 {
     const double rounder = 0x1.8p52 + 1023;
     x = x > 200 ? 200 : x < -200 ? -200 : x; /* far outside float32's range either way */
-    Double rounded = {x * (1 / LN2) + rounder};
-    double r = x - (rounded.value - rounder) * LN2;
-    *scale = (Double){.bits = rounded.bits << 52}.value;
-    return r * POLYNOMIAL(r, 1, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320,
-                          1. / 362880, 1. / 3628800, 1. / 39916800);
+    double rounded = x * (1 / LN2) + rounder, r = x - (rounded - rounder) * LN2;
+    *scale = double_of(bits_of(rounded) << 52);
+    const double series[] = {1, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320,
+                             1. / 362880, 1. / 3628800, 1. / 39916800};
+    return r * POLYNOMIAL(r, series);
 }
 
 INLINE double wide_expm1(double x)
@@ -46,12 +48,12 @@ INLINE double wide_expm1(double x)
 INLINE double wide_log(double x)
 {
     const uint64_t one = 0x3ff0000000000000, root_half = 0x3fe6a09e667f3bcd;
-    uint64_t shifted = (Double){x}.bits + (one - root_half);
-    double n = (Double){.bits = shifted >> 52 | 0x4330000000000000}.value - (0x1p52 + 1023);
-    double m = (Double){.bits = (shifted & 0xfffffffffffff) + root_half}.value;
+    uint64_t shifted = bits_of(x) + (one - root_half);
+    double n = double_of(shifted >> 52 | 0x4330000000000000) - (0x1p52 + 1023);
+    double m = double_of((shifted & 0xfffffffffffff) + root_half);
     double s = (m - 1) / (m + 1);
-    double series = POLYNOMIAL(s * s, 2, 2. / 3, 2. / 5, 2. / 7, 2. / 9, 2. / 11, 2. / 13, 2. / 15);
-    double result = x < INF ? n * LN2 + s * series : x;
+    const double series[] = {2, 2. / 3, 2. / 5, 2. / 7, 2. / 9, 2. / 11, 2. / 13, 2. / 15};
+    double result = x < INF ? n * LN2 + s * POLYNOMIAL(s * s, series) : x;
     return x < 0 ? QUIET_NAN : x == 0 ? -INF : result;
 }
 
@@ -103,10 +105,10 @@ INLINE double wide_sine(double x, double quadrant)
     }
     quadrant = within_turn(quadrant);
     double r = fraction * 1.5707963267948966, square = r * r;
-    double sine = r * POLYNOMIAL(square, 1, -1. / 6, 1. / 120, -1. / 5040, 1. / 362880,
-                                 -1. / 39916800, 1. / 6227020800);
-    double cosine = POLYNOMIAL(square, 1, -1. / 2, 1. / 24, -1. / 720, 1. / 40320, -1. / 3628800,
-                               1. / 479001600);
+    const double odd[] = {1, -1. / 6, 1. / 120, -1. / 5040, 1. / 362880, -1. / 39916800,
+                          1. / 6227020800};
+    const double even[] = {1, -1. / 2, 1. / 24, -1. / 720, 1. / 40320, -1. / 3628800, 1. / 479001600};
+    double sine = r * POLYNOMIAL(square, odd), cosine = POLYNOMIAL(square, even);
     return __builtin_fabs(quadrant) == 1 ? quadrant * cosine : quadrant == 0 ? sine : -sine;
 }
 

@@ -7,7 +7,7 @@
 INLINE vec smaller(vec a, vec b) { return choose((bits)(a < b) | (bits)(a != a), a, b); }
 
 /* CPUs differ in the sign and payload of the NaNs that they make. */
-INLINE vec canonical(vec x) { return choose((bits)(x != x), (vec)((bits){0} + 0x7fc00000), x); }
+INLINE vec canonical(vec x) { return choose((bits)(x != x), (vec)((bits)splat(0) + 0x7fc00000), x); }
 
 INLINE vec vec_sign(vec x)
 {
