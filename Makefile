@@ -29,5 +29,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev-installed: $(SOURCES) | $(BIN)/python
-	$(BIN)/python -m pip install --editable ".[dev,examples,hdf5,onnx,plot,tensorboard]"
+	$(BIN)/python -m pip install --editable ".[cuda,dev,examples,hdf5,onnx,plot,tensorboard]"
 	touch $@ .venv/.demo-installed

@@ -1,6 +1,7 @@
 import pytest
 
 import nnops
+from nnops.engines.exact import cuda
 
 
 def use_gpu(engine):
@@ -24,3 +25,10 @@ def gpu_engine(request):
 @pytest.fixture
 def torch_gpu():
     return use_gpu("torch")
+
+
+@pytest.fixture
+def exact_gpu():
+    if reason := cuda.obstacle():
+        pytest.skip(reason)
+    nnops.configure(engine="exact", device="gpu")

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from nnops import kernels, settings
+from nnops.engines.base import Executable
+from nnops.engines.exact import cuda
 from nnops.engines.exact.encoding import encode
 from nnops.engines.exact.planner.plan import Plan, planned
 from nnops.engines.exact.planner.translation import supports
@@ -17,16 +19,16 @@ __all__ = ["compile_program", "has_gpu", "supports"]
 
 
 def has_gpu() -> bool:
-    return False
+    return not cuda.obstacle()
 
 
-def compile_program(program: Program, device: str) -> "PlannedFunction":
+def compile_program(program: Program, device: str) -> Executable:
     if not kernels.available():
         raise EngineError(
             "the exact engine needs the C kernel, which this install lacks; "
             'install a C compiler and reinstall nnops, or use engine="auto"'
         )
-    return PlannedFunction(program)
+    return cuda.compile_program(program) if device == "gpu" else PlannedFunction(program)
 
 
 class Storage:

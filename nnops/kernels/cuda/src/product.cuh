@@ -27,7 +27,8 @@ template <bool ALIGNED> struct Dense {
 template <int LINES, int DEPTH, int THREADS, bool TERMS_ARE_NEIGHBOURS> struct Slab {
     static constexpr int COUNT = LINES * DEPTH / 4 / THREADS;
     static constexpr int STRIDE = LINES + 4; /* so that a warp's stores go to different banks */
-    static_assert(COUNT * THREADS * 4 == LINES * DEPTH && THREADS % (2 * LINES) == 0);
+    static_assert(COUNT * THREADS * 4 == LINES * DEPTH);
+    static_assert(!TERMS_ARE_NEIGHBOURS || THREADS % (2 * LINES) == 0);
     float4 held[COUNT];
 
     static INLINE int line()

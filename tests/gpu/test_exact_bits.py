@@ -1,0 +1,180 @@
+"""The exact engine gives a CPU's bits on a GPU."""
+
+import json
+
+import digest_cases
+import numpy as np
+import pytest
+from benchmarks import models
+from cases import CASES as OPS
+from primitive_cases import CASES
+from support import ROOT, assert_same_bits, randn
+from test_gradient_rules import SMOOTH, derivatives
+
+import nnops
+from nnops import backend as K
+from nnops.graph import apply, geometry, items
+from nnops.graph.traversal import leaves
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("exact_gpu")]
+
+
+def check(compute):
+    found = []
+    for device in "cpu", "gpu":
+        nnops.configure(device=device, seed=1)
+        found.append(leaves(compute()))
+    for on_cpu, on_gpu in zip(*found, strict=True):
+        assert_same_bits(on_gpu, on_cpu)
+
+
+def check_function(inputs, outputs, *feeds):
+    def compute():
+        function = K.function(inputs, outputs)
+        found = [function(*arrays) for arrays in feeds]
+        assert function.implementation["device"] == nnops.settings.current().device
+        return found
+
+    check(compute)
+
+
+def check_with_gradients(build, *arrays):
+    """Also at a scale where products underflow to denormals and to zeros of either sign."""
+    inputs = [K.placeholder(a.shape, a.dtype) for a in arrays]
+    outputs = leaves(build(*inputs))
+    loss = sum(K.sum(y * K.constant(randn(*y.shape, seed=9))) for y in outputs)
+    outputs += K.gradients(loss, [x for x in inputs if x.dtype.kind == "f"])
+    tiny = [a * np.float32(1e-23) if a.dtype.kind == "f" else a for a in arrays]
+    check_function(inputs, outputs, arrays, tiny)
+
+
+def with_special_values(arrays, seed):
+    rng = np.random.default_rng(seed)
+    return [
+        np.where(rng.random(a.shape) < 0.3, rng.choice(digest_cases.SPECIAL, a.shape), a)
+        if a.dtype.kind == "f"
+        else a
+        for a in arrays
+    ]
+
+
+def test_the_pinned_digests():
+    assert digest_cases.digests() == json.loads((ROOT / "tests/exact/digests_v1.json").read_text())
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_a_primitive(case):
+    def compute():
+        function = K.function(inputs := case.placeholders(), case.outputs(inputs))
+        feeds = [case.arrays, *(with_special_values(case.arrays, seed) for seed in range(3))]
+        return [function(*arrays) for arrays in feeds]
+
+    check(compute)
+
+
+@pytest.mark.parametrize("case", SMOOTH, ids=lambda case: case.name)
+def test_first_and_second_derivatives(case):
+    feeds = case.arrays, with_special_values(case.arrays, 0)
+    check(lambda: [*map(K.function(*derivatives(case, "float32")), *zip(*feeds, strict=True))])
+
+
+@pytest.mark.parametrize("case", OPS, ids=lambda case: case.name)
+def test_an_op(case):
+    def compute():
+        op = case.build()
+        found = [case.run(op, case.input(2), training) for training in (False, True)]
+        return found, [K.get_value(variable) for variable in op.variables]
+
+    check(compute)
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 5), (3, 70001), (70001, 3), (257, 33, 65), (2, 0, 3), (40, 9, 1), (5, 513, 40)]
+)
+def test_reductions(shape):
+    x, outputs = K.placeholder(shape), []
+    whole = K.cast(x * 3, "int32")
+    for axis, size in enumerate(shape):
+        outputs += [apply("blocked_sum", x, axes=(axis,), keepdims=False)]
+        reductions = (K.sum, K.cumsum, *(K.max, K.min, K.argmax) * bool(size))
+        outputs += [reduce(y, axis) for reduce in reductions for y in (x, whole)]
+    centred = x - K.mean(x, -1, keepdims=True)
+    outputs += [K.sum(x), K.softmax(centred / K.sqrt(K.sum(centred * centred, -1, keepdims=True)))]
+    check_function([x], outputs, [randn(*shape)], with_special_values([randn(*shape)], 0))
+
+
+@pytest.mark.parametrize("tile", range(4))
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (131, 517, 67), (260, 1028, 136), (5, 0, 3)])
+def test_each_tile_of_a_product(monkeypatch, tile, sizes):
+    from nnops.engines.exact.cuda import products
+
+    monkeypatch.setattr(products, "TILES", [products.TILES[tile]])
+    monkeypatch.setattr(products, "_MOST_SCRATCH", tile % 2 << 25)  # or no chains side by side
+    arrays = randn(*sizes[:2]), randn(*sizes[1:], seed=1), randn(sizes[2], seed=2)
+    check_with_gradients(lambda a, b, bias: K.relu(a @ b + bias), *arrays)
+
+
+def test_products_in_a_batch_of_many_axes():
+    check_with_gradients(K.matmul, randn(2, 1, 3, 1, 2, 9, 300), randn(2, 1, 3, 1, 300, 12))
+
+
+@pytest.mark.parametrize("channels", [3, 36])
+@pytest.mark.parametrize(
+    ("padding", "strides", "dilation"), [("same", (2, 1), (1, 2)), ("valid", (1, 3), (1, 1))]
+)
+def test_convolution_and_pooling(channels, padding, strides, dilation):
+    def build(x, kernel):
+        y = apply("conv", x, kernel, dilation=dilation, padding=padding, strides=strides)
+        pooling = {"window": (3, 2), "padding": padding, "strides": (2, 1)}
+        return [apply("pool", K.relu(y), mode=mode, **pooling) for mode in ("max", "avg")]
+
+    check_with_gradients(build, randn(5, 19, 17, channels), randn(3, 3, channels, 21, seed=1))
+
+
+def test_an_embedding_with_repeated_indices():
+    ids = np.random.default_rng(0).integers(0, 50, (37, 41)) ** 2 % 50
+    check_with_gradients(lambda x, at: apply("take", x, at, axis=1), randn(3, 50, 45), ids)
+
+
+@pytest.mark.parametrize("mode", geometry.GATES)
+@pytest.mark.parametrize("resident", [True, False], ids=["resident", "general"])
+@pytest.mark.parametrize(
+    ("batch", "time", "width", "units", "longest"),
+    [
+        (19, 31, 5, 37, 20),
+        (300, 3, 8, 128, 3),
+        (3, 4, 259, 261, None),
+        (70, 9, 16, 80, None),
+        (2, 3, 4, 5, 0),
+    ],
+)
+def test_a_recurrence(monkeypatch, mode, resident, batch, time, width, units, longest):
+    from nnops.engines.exact.cuda import recurrent
+
+    if not resident:
+        monkeypatch.setattr(recurrent, "_resident", lambda *arguments: None)
+    count = geometry.rnn_params_size(len(geometry.GATES[mode]), width, units, 2, 2)
+    arrays = [randn(batch, time, width), randn(count, seed=1) / np.float32(units**0.5)]
+    arrays += [randn(4, batch, units, seed=2 + i) for i in range(1 + (mode == "lstm"))]
+    arrays += [] if longest is None else [np.arange(batch) * 7 % (longest + 1)]
+    attrs = {"mode": mode, "units": units, "layers": 2, "bidirectional": True}
+    check_with_gradients(lambda *inputs: list(items(apply("rnn", *inputs, **attrs))), *arrays)
+
+
+@pytest.mark.parametrize(
+    "net",
+    [
+        models.Net("mlp", (101, 601), (311,)),
+        models.Net("conv", (37, 31, 29, 3), (23, 45)),
+        models.Net("transformer", (13, 51, 105), (2, 105, 3, 401)),
+        models.Net("lstm", (9, 30, 20), (50,)),
+    ],
+    ids=lambda net: net.kind,
+)
+def test_training_steps(net):
+    def compute():
+        step, x, labels = models.adam_function(net, "exact"), net.input(), net.labels()
+        losses = [step(x[:rows], next(labels)[:rows]) for rows in (None, None, 5, None)]
+        return losses, [K.get_value(variable) for variable in step.program().variables]
+
+    check(compute)

@@ -1,0 +1,185 @@
+"""The `exact` engine on a CUDA GPU, against the `torch` engine, cuDNN and cuBLAS, in float32.
+
+A training step takes its batch from NumPy and returns its loss to the host.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from benchmarks import gpu, harness, models, steps
+from benchmarks.harness import Call, Options, Table
+from nnops import backend as K
+from nnops.graph import Spec, Variable
+
+DEFAULT = False
+
+ODD = (51, 77, 201, 333)
+CALLS_PER_RUN = 10
+
+
+def drain() -> None:
+    """Both libraries use the card's primary context, so this waits for either."""
+    import torch
+
+    torch.cuda.synchronize()
+
+
+def time_calls(calls: Mapping[str, Call], options: Options) -> harness.Times:
+    def timed(call: Call) -> None:
+        for _ in range(CALLS_PER_RUN):
+            call()
+        drain()
+
+    runs = {name: functools.partial(timed, call) for name, call in calls.items()}
+    times = harness.take_turns(runs, options.rounds, warm_ups=1)
+    return {name: seconds / CALLS_PER_RUN for name, seconds in times.items()}
+
+
+def rnn_step(mode: str, units: int, engine: str, *arrays: np.ndarray) -> Call:
+    """The arrays are the input, the labels and perhaps the lengths."""
+    X = K.placeholder((None, None, arrays[0].shape[2]))
+    y, *lengths = (K.placeholder((None,), "int64") for _ in arrays[1:])
+    head = K.variable(K.initializers.glorot_uniform((units, gpu.CLASSES)), roles=K.role.Weight)
+    bias = K.variable(np.zeros(gpu.CLASSES), roles=K.role.Bias)
+    outputs, h, *_ = K.cudnn_rnn(X, units, mode, gpu.LAYERS, lengths=next(iter(lengths), None))
+    last = h[-1] if lengths else outputs[:, -1]
+    loss = K.losses.sparse_softmax_cross_entropy(y, last @ head + bias)
+    step = K.function([X, y, *lengths], loss, K.optimizers.Adam().minimize(loss), engine=engine)
+    return lambda: step(*arrays)
+
+
+def torch_step(module: Any, forward: Callable[[Any], Any], x: np.ndarray, y: np.ndarray) -> Call:
+    import torch
+
+    optimizer = torch.optim.Adam(module.cuda().parameters(), fused=True)
+
+    def step() -> float:
+        optimizer.zero_grad()
+        logits = forward(torch.from_numpy(x).cuda())
+        loss = torch.nn.functional.cross_entropy(logits, torch.from_numpy(y).cuda())
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step
+
+
+def packed_step(mode: str, units: int, x: np.ndarray, y: np.ndarray, lengths: np.ndarray) -> Call:
+    import torch
+    from torch import nn
+
+    rnn = getattr(nn, mode.upper())(x.shape[2], units, gpu.LAYERS, batch_first=True)
+    head = nn.Linear(units, gpu.CLASSES)
+
+    def forward(x: Any) -> Any:
+        _, state = rnn(nn.utils.rnn.pack_padded_sequence(x, torch.from_numpy(lengths), True, False))
+        return head((state[0] if mode == "lstm" else state)[-1])
+
+    return torch_step(nn.ModuleList([rnn, head]), forward, x, y)
+
+
+def captured(work: Call) -> Call:
+    import torch
+
+    with torch.no_grad():
+        work()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            work()
+    return lambda keep_alive=work: graph.replay()
+
+
+def on_card(build: Callable[..., K.Tensor], *arrays: np.ndarray) -> Call:
+    """Work on variables, of which one value comes back.
+
+    An unknown size keeps the engine from computing the result once and for all.
+    """
+    first, *others = arrays
+    x = Variable(first.copy(), Spec((None, *first.shape[1:]), first.dtype))
+    y = build(x, *map(K.variable, others))
+    return K.function([], y[(-1,) * y.ndim], engine="exact")
+
+
+def rnn_training(options: Options, ragged: bool) -> Table:
+    table = Table(f"A step of a 2-layer RNN{' with ragged lengths' * ragged}", [])
+    rng = np.random.default_rng(0)
+    sizes = [*gpu.SIZES[: 2 if ragged or options.quick else 3], ODD]
+    for mode, size in itertools.product(("lstm", "gru"), sizes):
+        batch, time, _, units = size
+        arrays = [rng.standard_normal(size[:3], np.float32), rng.integers(gpu.CLASSES, size=batch)]
+        if ragged:
+            arrays.append(rng.integers(time // 4, time + 1, batch))
+            peer = {"PyTorch, packed": packed_step(mode, units, *arrays)}
+        else:
+            peer = {"torch engine": rnn_step(mode, units, "torch", *arrays)}
+        calls = {"nnops": rnn_step(mode, units, "exact", *arrays), **peer}
+        table.compare(f"{mode.upper()} {size}", time_calls(calls, options))
+    return table
+
+
+def inference(options: Options) -> Table:
+    import torch
+
+    table = Table("One layer forwards, with the input and output on the card", [])
+    for mode, size in itertools.product(("lstm", "gru"), [*gpu.SIZES[:2], ODD]):
+        x = np.random.default_rng(0).standard_normal(size[:3], np.float32)
+        layer = getattr(torch.nn, mode.upper())(*size[2:], batch_first=True).cuda()
+        calls = {
+            "nnops": on_card(lambda x, n=size[3], mode=mode: K.cudnn_rnn(x, n, mode)[0], x),
+            "captured cuDNN": captured(functools.partial(layer, torch.from_numpy(x).cuda())),
+        }
+        table.compare(f"{mode.upper()} {size}", time_calls(calls, options))
+    return table
+
+
+def products(options: Options) -> Table:
+    import torch
+
+    table = Table("A product of square matrices on the card", [])
+    for size in 1024, 4096, 3001:
+        a, b = np.random.default_rng(0).standard_normal((2, size, size), np.float32)
+        theirs = functools.partial(torch.matmul, *(torch.from_numpy(x).cuda() for x in (a, b)))
+        calls = {"nnops": on_card(K.matmul, a, b), "cuBLAS": captured(theirs)}
+        table.compare(str(size), time_calls(calls, options))
+    return table
+
+
+def nets(options: Options) -> Table:
+    from benchmarks import torch_models
+
+    table = Table("A step with Adam", [], note=steps.NOTE)
+    for net in steps.MAIN + steps.ODD:
+        module, x = torch_models.build(net, options.threads), net.input()
+        x = np.ascontiguousarray(x.transpose(0, 3, 1, 2)) if x.ndim == 4 else x
+        calls = {
+            "nnops": models.adam_step(net, "exact"),
+            "eager PyTorch": torch_step(module, module, x, next(net.labels())),
+        }
+        table.compare(net.label, time_calls(calls, options))
+    return table
+
+
+def run(options: Options) -> Iterator[Table]:
+    import torch
+
+    from nnops.engines.torch.flags import overridden
+
+    if not torch.cuda.is_available():
+        raise SystemExit("the gpu_exact suite needs PyTorch with a CUDA device")
+    parts = {
+        "training": functools.partial(rnn_training, ragged=False),
+        "ragged": functools.partial(rnn_training, ragged=True),
+        **{part.__name__: part for part in (inference, products, nets)},
+    }
+    with (
+        gpu.precision(tf32=False),
+        overridden((torch.backends.cudnn.conv, "fp32_precision", "ieee")),
+    ):
+        for name, part in parts.items():
+            if options.only in name:
+                table = part(options)
+                table.title += f", on {torch.cuda.get_device_name()}"
+                yield table
