@@ -12,6 +12,7 @@ from contextlib import contextmanager, nullcontext
 from nnops import kernels, settings
 from nnops.engines import forking
 from nnops.engines.base import Engine, Executable
+from nnops.engines.exact import cuda
 from nnops.errors import EngineError, FallbackWarning, MissingPackageError, import_optional
 from nnops.graph import Program
 from nnops.graph.passes.decomposition import decompose, unsupported
@@ -24,11 +25,12 @@ _FRAMEWORKS = {"tensorflow": None, "torch": "torch"}  # engine -> the extra that
 
 def compile_program(program: Program, engine: str, device: str) -> tuple[str, Executable]:
     """The name of the engine that `engine` means for this program, and the compiled program."""
-    if device == "gpu" and engine != "exact":
-        for name in _able_frameworks(program) if engine == "auto" else [engine]:
+    if device == "gpu":
+        for name in _able_on_gpu(program) if engine == "auto" else [engine]:
             if _load(name).has_gpu():
                 return name, _compile(program, name, "gpu")
-        _warn_once("a GPU was asked for, but none is usable here; running on the CPU")
+        reason = f" ({cuda.obstacle()})" if engine == "exact" else ""
+        _warn_once(f"a GPU was asked for, but none is usable here{reason}; running on the CPU")
     name = _choose_for_cpu(program) if engine == "auto" else engine
     return name, _compile(program, name, "cpu")
 
@@ -76,6 +78,12 @@ def _choose_for_cpu(program: Program) -> str:
     if _can_run("exact", program) and kernel_available():
         return "exact"
     raise MissingPackageError("this function needs tensorflow: `pip install tensorflow`")
+
+
+def _able_on_gpu(program: Program) -> Iterator[str]:
+    yield from _able_frameworks(program)
+    if cuda.refused_dtype(program) is None and _can_run("exact", program):
+        yield "exact"
 
 
 def _able_frameworks(program: Program) -> Iterator[str]:

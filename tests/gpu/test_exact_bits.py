@@ -137,7 +137,7 @@ def test_an_embedding_with_repeated_indices():
 
 
 @pytest.mark.parametrize("mode", geometry.GATES)
-@pytest.mark.parametrize("resident", [True, False], ids=["resident", "general"])
+@pytest.mark.parametrize("form", ["any", "persistent", "general"])
 @pytest.mark.parametrize(
     ("batch", "time", "width", "units", "longest"),
     [
@@ -146,12 +146,15 @@ def test_an_embedding_with_repeated_indices():
         (3, 4, 259, 261, None),
         (70, 9, 16, 80, None),
         (2, 3, 4, 5, 0),
+        (150, 5, 4, 512, 5),
     ],
 )
-def test_a_recurrence(monkeypatch, mode, resident, batch, time, width, units, longest):
+def test_a_recurrence(monkeypatch, mode, form, batch, time, width, units, longest):
     from nnops.engines.exact.cuda import recurrent
 
-    if not resident:
+    if form == "general":
+        monkeypatch.setattr(recurrent, "_persistent", lambda *arguments: None)
+    if form != "any":
         monkeypatch.setattr(recurrent, "_resident", lambda *arguments: None)
     count = geometry.rnn_params_size(len(geometry.GATES[mode]), width, units, 2, 2)
     arrays = [randn(batch, time, width), randn(count, seed=1) / np.float32(units**0.5)]

@@ -19,7 +19,7 @@ KERNELS = [
     *("Extreme<REDUCE_argmax, int64_t, float, 32>", "Fold", "ColumnChains", "Pool"),
     "Product<Patches<1>, 1, Dense<0>, 1, 1, 32, 32, 8, 4, 4, 1>",
     *("Spread<TapShare>", "Spread<PoolShare>", "Rank", "Reorder<0>", "PackWeights"),
-    *("ForwardStep<LSTM>", "BackwardStep<GRU>"),
+    *("Step<ForwardCells<LSTM, 5>>", "Persistent<BackwardCells<GRU, 5>, 1>"),
     *("ResidentForward<GRU, 9, 1, 8>", "ResidentBackward<LSTM, 3, 1, 8>"),
 ]
 
@@ -78,7 +78,7 @@ def test_a_compiled_kernel_is_kept_on_disk(tmp_path, monkeypatch):
     from nnops.kernels.cuda import compiler
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    source = compiler.Source('#include "arrays.cuh"', "Count<int32_t>", 3)
+    source = compiler.Source('#include "arrays.cuh"', "Count<int32_t>", 4)
     code = compiler.machine_code(source, 90)
     monkeypatch.setattr(compiler, "compiled", lambda *arguments: b"again")
     assert (compiler.machine_code(source, 90), compiler.machine_code(source, 75)) == (
@@ -109,5 +109,5 @@ def test_a_launch_waits_only_for_those_whose_memory_it_shares():
     memory = SimpleNamespace(address=0)
     a, b, c, over_a = (Place(memory, *span) for span in [(0, 8), (8, 16), (16, 24), (4, 8)])
     uses = [(a,), (b, a), (c, a), (over_a,), (c, b)]  # each writes its first
-    nodes = as_nodes([Launch(None, 1, 1, 0, arguments, 1) for arguments in uses])
+    nodes = as_nodes([Launch(None, 1, 1, 0, False, arguments, 1) for arguments in uses])
     assert [node.after for node in nodes] == [[], [0], [0], [1, 2], [1, 2]]

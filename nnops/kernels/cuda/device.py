@@ -39,6 +39,7 @@ class Node(NamedTuple):
     blocks: int
     threads: int
     shared_bytes: int
+    is_cooperative: bool  # so that all its blocks run at once, and may wait for each other
     arguments: Sequence[int]
     after: Sequence[int]
 
@@ -145,7 +146,12 @@ class Device:
         launch.gridDimX, launch.gridDimY, launch.gridDimZ = node.blocks, 1, 1
         launch.blockDimX, launch.blockDimY, launch.blockDimZ = node.threads, 1, 1
         launch.sharedMemBytes = node.shared_bytes
-        return _result(driver.cuGraphAddKernelNode(graph, after, len(after), launch))
+        added = _result(driver.cuGraphAddKernelNode(graph, after, len(after), launch))
+        if node.is_cooperative:
+            (value := driver.CUkernelNodeAttrValue()).cooperative = 1
+            key = driver.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+            _result(driver.cuGraphKernelNodeSetAttribute(added, key, value))
+        return added
 
 
 @functools.cache

@@ -48,11 +48,11 @@ def copy(r: Recorder, to: Place, source: Place, itemsize: int, *layout: int) -> 
 
 
 def _store(r: Recorder, y: Place, itemsize: int, value: int) -> None:
-    r.launch("arrays", f"Count<{_WORDS[itemsize]}>", 1, y, value, 1)
+    r.launch("arrays", f"Count<{_WORDS[itemsize]}>", 1, y, value, 0, 1)
 
 
 def _arange(r: Recorder, y: Place, count: int) -> None:
-    r.launch("arrays", "Count<int64_t>", count, y, 0, count)
+    r.launch("arrays", "Count<int64_t>", count, y, 0, 1, count)
 
 
 def _check_range(r: Recorder, x: Place, count: int, limit: int, error: Any) -> None:

@@ -49,6 +49,7 @@ class Launch(NamedTuple):
     blocks: int
     threads: int
     shared_bytes: int
+    is_cooperative: bool
     arguments: Sequence[Pointer]
     written: int  # so many of the first arguments
 
@@ -102,6 +103,7 @@ class Recorder:
         written: int = 1,
         threads: int = 0,
         shared_bytes: int = 0,
+        is_cooperative: bool = False,
     ) -> None:
         """Give a thread to each of `items`; or if `threads` is given, a block of that many.
 
@@ -114,7 +116,9 @@ class Recorder:
         code = f'#include "{code}.cuh"' if code.isidentifier() else code
         source = Source(code, kernel, len(arguments))
         self.launches.append(
-            Launch(source, blocks, threads or THREADS, shared_bytes, arguments, written)
+            Launch(
+                source, blocks, threads or THREADS, shared_bytes, is_cooperative, arguments, written
+            )
         )
         if any(x is self.failure for x in arguments[:written]):
             self.fallible = len(self.launches)
@@ -164,5 +168,5 @@ def as_nodes(launches: Sequence[Launch]) -> list[Node]:
         earlier.discard(index)
         after = sorted(earlier.difference(*(waited_for[other] for other in earlier)))
         waited_for.append(earlier)
-        nodes.append(Node(*launch[:4], list(map(int, launch.arguments)), after))
+        nodes.append(Node(*launch[:5], list(map(int, launch.arguments)), after))
     return nodes

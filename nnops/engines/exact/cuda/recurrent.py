@@ -11,7 +11,8 @@ from nnops.graph import geometry
 _LAYER = 12  # arguments that describe one
 _REGISTERS, _MOST_REGISTERS = 65536, 255  # of a block, and of a thread
 _WORKING_REGISTERS = 56  # that a thread needs beside its weights
-_STATIC_SHARED = 12 << 10  # more than any resident kernel declares
+_STATIC_SHARED = 17 << 10  # more than any of these kernels declares
+_SLICE = 16  # rows that a persistent block multiplies at once
 
 
 def _mode_name(mode: int) -> str:
@@ -41,6 +42,30 @@ def _resident(r: Recorder, depth: int, columns: int, units: int) -> _Resident | 
     return None
 
 
+class _Teams(NamedTuple):
+    """How blocks share a recurrent matrix: each team holds all of it, and serves some rows."""
+
+    number: int
+    blocks: int
+    height: int
+    each: int  # columns for a thread
+
+
+def _weight_bytes(each: int) -> int:
+    return 4 * SUM_BLOCK * WARP * each
+
+
+def _persistent(r: Recorder, batch: int, chains: int, columns: int) -> _Teams | None:
+    fitting = []
+    for each in range(1, 5):
+        blocks = chains * ceil_div(columns, each * WARP)
+        fits = _weight_bytes(each) + _STATIC_SHARED <= r.device.shared_bytes
+        if fits and batch and blocks <= r.device.processors:
+            height = ceil_div(batch, r.device.processors // blocks * _SLICE) * _SLICE
+            fitting.append(_Teams(ceil_div(batch, height), blocks, height, each))
+    return min(fitting, key=lambda teams: teams.height * (teams.each + 4), default=None)
+
+
 class _Layer:
     def __init__(self, r: Recorder, *arguments: Any) -> None:
         mode, batch, steps, self.inputs, self.units, is_reversed, self.y_width = arguments[:7]
@@ -59,9 +84,6 @@ class _Layer:
         self.live_entries = self._running + 4 * (steps + 1)
         self.chains = Chains(self.entries, chunks * pieces, self.live_entries + 4 * (steps + 1))
 
-    def running(self, step: int) -> Place:
-        return self._running + 4 * step
-
     def by_entries(self, source: Place, width: int, stride: int, initial: Pointer = 0) -> Place:
         self.reorder(
             False, to := self._r.floats(self.entries * width), source, initial, width, stride
@@ -72,14 +94,39 @@ class _Layer:
         kernel = f"Reorder<{adds_back:d}>"
         self._r.launch("recurrent", kernel, self.entries * WARP, *arguments, *self.sequences)
 
-    def run_resident(self, name: str, form: _Resident, *arguments: Pointer) -> None:
-        kernel = f"{name}<{self.mode}, {self.units}, {form.each}, {form.in_registers}>"
-        options = {"written": 4, "threads": form.threads, "shared_bytes": form.shared_bytes}
-        self._r.launch("recurrent", kernel, self.batch, *arguments, **options)
-
-    def run_step(self, name: str, *arguments: Pointer) -> None:
-        kernel = f"{name}<{self.mode}>"
-        self._r.launch("recurrent", kernel, self.batch * self.units, *arguments, written=5)
+    def walk(self, way: str, matrix: Place, stride: int, *arguments: Pointer) -> None:
+        """Go through the steps, "Forward" or "Backward", in the quickest form that fits."""
+        r, batch, units = self._r, self.batch, self.units
+        depth, columns = (units, self.columns) if way == "Forward" else (self.columns, units)
+        arguments += self.sequences
+        if held := _resident(r, depth, columns, units):
+            kernel = f"Resident{way}<{self.mode}, {units}, {held.each}, {held.in_registers}>"
+            block: Any = {"threads": held.threads, "shared_bytes": held.shared_bytes}
+            r.launch("resident", kernel, batch, *arguments, matrix, stride, written=4, **block)
+            return
+        chains, cells = Chains.of(depth), f"{way}Cells<{self.mode}, {units}>"
+        ranked, results = r.floats(batch * depth), r.floats(chains.number * batch * columns)
+        arguments = results, ranked, *arguments
+        if teams := _persistent(r, batch, chains.number, columns):
+            arrivals = r.floats(words := teams.number * WARP)
+            r.launch("arrays", "Count<int32_t>", words, arrivals, 0, 0, words)
+            r.launch(
+                *("steps", f"Persistent<{cells}, {teams.each}>", teams.number * teams.blocks),
+                *(arrivals, *arguments, matrix, stride, teams.height),
+                written=7,
+                threads=4 * WARP + SUM_BLOCK,
+                shared_bytes=_weight_bytes(teams.each),
+                is_cooperative=True,
+            )
+            return
+        b = dense(matrix, stride, stride)
+        product = Product(dense(ranked, depth, depth), b, batch, columns, chains)
+        steps = range(-1, self.steps)[:: 1 if way == "Forward" else -1]
+        for before, step in zip([None, *steps], steps, strict=False):
+            if before is not None:
+                live_rows = self._running + 4 * max(before, step)
+                product._replace(live_rows=live_rows).chains_into(r, results)
+            r.launch("steps", f"Step<{cells}>", batch * units, *arguments, step, written=6)
 
     def weights_gradient(self, gates: Place, factors: Place, width: int, to: Place) -> None:
         a, b = dense(gates, self.columns, self.columns, False), dense(factors, width, width)
@@ -101,7 +148,7 @@ def _pack_rnn(r: Recorder, to: Place, mode: int, inputs: int, units: int, *weigh
 
 def _forward(r: Recorder, *arguments: Any) -> None:
     layer, (w, h, c) = _Layer(r, *arguments[:_LAYER]), arguments[_LAYER:]
-    batch, inputs, units, columns = layer.batch, layer.inputs, layer.units, layer.columns
+    inputs, units, columns = layer.inputs, layer.units, layer.columns
     stride = kernels.padded(columns)
     recurrent, w_bias, r_bias = (w + 4 * stride * (inputs + n) for n in (0, units, units + 1))
     a = r.floats(layer.entries * columns)
@@ -109,19 +156,8 @@ def _forward(r: Recorder, *arguments: Any) -> None:
         x = dense(layer.by_entries(layer.x, inputs, inputs), inputs, inputs)
         sizes = layer.entries, columns, Chains.of(inputs), layer.live_entries
         Product(x, packed(w, columns), *sizes).into(r, a, Ends(w_bias))
-    forward = layer.y, layer.record, h, c, layer.h0, a, r_bias, layer.y_width, *layer.sequences
-    if form := _resident(r, units, columns, units):
-        layer.run_resident("ResidentForward", form, *forward, recurrent, stride)
-        return
-    ranked, chains = r.floats(batch * units), Chains.of(units)
-    results = r.floats(chains.number * batch * columns)
-    product = Product(
-        dense(ranked, units, units), packed(recurrent, columns), batch, columns, chains
-    )
-    for step in range(-1, layer.steps):
-        if step >= 0:
-            product._replace(live_rows=layer.running(step)).chains_into(r, results)
-        layer.run_step("ForwardStep", ranked, *forward, results, chains.number, units, step)
+    arrays = layer.y, layer.record, h, c, layer.h0, a, r_bias
+    layer.walk("Forward", recurrent, stride, *arrays, layer.y_width)
 
 
 def _backward(r: Recorder, *arguments: Any) -> None:
@@ -131,8 +167,7 @@ def _backward(r: Recorder, *arguments: Any) -> None:
     da = r.floats(layer.entries * columns)
     dq = r.floats(layer.entries * columns) if layer.mode == "GRU" else da
     with r.scratch():
-        backward = da, dq, dh, dc, layer.record, dy, layer.y_width, *layer.sequences
-        _walk_back(r, layer, recurrent, backward)
+        layer.walk("Backward", recurrent, units, da, dq, dh, dc, layer.record, dy, layer.y_width)
     if dx:
         with r.scratch():
             a, b = dense(da, columns, columns), dense(w, inputs, inputs)
@@ -145,20 +180,6 @@ def _backward(r: Recorder, *arguments: Any) -> None:
     with r.scratch():
         layer.weights_gradient(da, layer.by_entries(layer.x, inputs, inputs), inputs, dw)
     layer.weights_gradient(dq, layer.by_entries(layer.y, units, layer.y_width, layer.h0), units, dr)
-
-
-def _walk_back(r: Recorder, layer: _Layer, recurrent: Place, backward: tuple[Any, ...]) -> None:
-    batch, units, columns = layer.batch, layer.units, layer.columns
-    if form := _resident(r, columns, units, units):
-        layer.run_resident("ResidentBackward", form, *backward, recurrent)
-        return
-    ranked, chains = r.floats(batch * columns), Chains.of(columns)
-    results = r.floats(chains.number * batch * units)
-    a, b = dense(ranked, columns, columns), dense(recurrent, units, units)
-    for step in reversed(range(-1, layer.steps)):
-        layer.run_step("BackwardStep", ranked, *backward, results, chains.number, units, step)
-        if step >= 0:
-            Product(a, b, batch, units, chains, layer.running(step)).chains_into(r, results)
 
 
 RECURRENT: dict[str, Row] = {

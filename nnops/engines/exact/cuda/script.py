@@ -62,7 +62,7 @@ class Script:
         return [Instruction(kernel, operands), *(self._checks() if kernel == "load" else ())]
 
     def _repeat(self, loop: Repetition) -> Instruction:
-        invariants, outer = loop.invariants(), self._known
+        invariants, outer = set(loop.invariants), self._known
         self._known = {*outer, *roots([loop.counter])}
         (order,) = ordered({*loop.aliases, *invariants}, loop.body)
         body = self._actions(order, kept={*self._allocated, *loop.body})

@@ -4,9 +4,9 @@
 
 template <class T> struct Count : Kernel {
     T *y;
-    int64_t first, count;
+    int64_t first, step, count;
 
-    INLINE void run() const { EACH_ITEM(i, count) y[i] = (T)(first + i); }
+    INLINE void run() const { EACH_ITEM(i, count) y[i] = (T)(first + i * step); }
 };
 
 template <class T, int RANK> struct Copy : Kernel {

@@ -1,7 +1,8 @@
 /* What the GPU's kernels share.
  *
  * A kernel is a struct. Its fields are the arguments, of eight bytes each, with those that it writes
- * to first; `run` is its body. Blocks never wait for each other, and no float is added atomically.
+ * to first; `run` is its body. No float is added atomically, and blocks wait for each other only in
+ * a cooperative launch.
  */
 #pragma once
 #include "scalar.cuh"

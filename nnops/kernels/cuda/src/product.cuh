@@ -66,6 +66,10 @@ template <int LINES, int DEPTH, int THREADS, bool TERMS_ARE_NEIGHBOURS> struct S
     }
 };
 
+/* A warp is 4 rows of 8 lanes. Shared memory serves it twice as fast if neighbours read alike. */
+INLINE int lane_row() { return lane() / 16 * 2 + lane() / 2 % 2; }
+INLINE int lane_column() { return lane() / 4 % 4 * 2 + lane() % 2; }
+
 /* What comes before and after the chains. Each part is optional, and has a value for each column. */
 struct Ends {
     const float *start, *bias;
@@ -118,13 +122,13 @@ struct Product {
     /* A thread has groups of four rows and of four columns, spread evenly over the tile. */
     static INLINE int own_row(int i)
     {
-        const int group = threadIdx.x / WARP / (ACROSS / 8) * 4 + lane() / 8;
+        const int group = threadIdx.x / WARP / (ACROSS / 8) * 4 + lane_row();
         return i / 4 * (HEIGHT * 4 / ROWS) + group * 4 + i % 4;
     }
 
     static INLINE int own_column(int j)
     {
-        const int group = threadIdx.x / WARP % (ACROSS / 8) * 8 + lane() % 8;
+        const int group = threadIdx.x / WARP % (ACROSS / 8) * 8 + lane_column();
         return j / 4 * (WIDTH * 4 / COLUMNS) + group * 4 + j % 4;
     }
 
