@@ -225,10 +225,14 @@ class GpuFunction:
     def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         with variable.lock, self._runner.space.device:
             self._runner.refresh()
+            # Said beforehand, so that Ctrl-C at any point leaves no variable with a stale copy.
+            self._announce()
             try:
                 return self._runner.run(arrays)
             finally:
-                # Ctrl-C can arrive just after the step has assigned, and reading back is safe.
-                for assigned, storage in self._assigned.items():
-                    storage.version += 1
-                    assigned.changed_in(storage)
+                self._announce()  # for a signal handler that has read meanwhile
+
+    def _announce(self) -> None:
+        for assigned, storage in self._assigned.items():
+            storage.version += 1
+            assigned.changed_in(storage)

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from nnops.engines.exact.planner.calls import Buffer, Call, Check, Instruction, 
 from nnops.engines.exact.planner.plan import Plan, Step
 from nnops.engines.schedule import ordered
 from nnops.errors import EngineError, ShapeError
-from nnops.graph.sizes import Dim, Size, Symbol, roots, symbols_in_order
+from nnops.graph.sizes import Dim, Size, Symbol, symbols_in_order
 from nnops.kernels.cuda.device import Memory
 
 ROWS: dict[str, Row] = {**ARRAYS, **PRODUCTS, **RECURRENT, "fused": fused}
@@ -29,12 +30,13 @@ class Script:
         self.cached = [view for cache in plan.caches for view in cache.outputs]
         self.constants: dict[Buffer, Memory] = {}
         given = [*plan.inputs, *plan.variables.values(), *self.cached]
-        self._known = set(roots(size for view in given for size in view.sizes))
-        self._unchecked = list(plan.checks)
+        self._checks: defaultdict[Call | None, list[Instruction]] = defaultdict(list)
+        for check in plan.checks:
+            self._checks[check.after].append(Instruction("check", [check]))
         self._allocated: set[Buffer] = set()
         steps, commits = ordered({view.buffer for view in given}, plan.steps, plan.commits)
         results = {view.buffer for view in (*plan.outputs, *plan.updates.values())}
-        self.steps = [*self._checks(), *self._actions(steps, kept=results)]
+        self.steps = [*self._checks[None], *self._actions(steps, kept=results)]
         self.commits = self._actions(commits, kept=self._allocated)
 
     def _actions(
@@ -46,40 +48,28 @@ class Script:
                 continue
             self._allocated.update(call.writes)
             actions.append(Instruction("allocate", list(call.writes)))
-            for instruction in call.instructions:
-                actions += self._translated(*instruction)
+            actions += [self._translated(*instruction) for instruction in call.instructions]
+            actions += self._checks.get(call, ())
             done = [*last_reads, *(x for x in call.writes if x not in wanted)]
             actions.append(self._release(x for x in done if x not in kept))
         return actions
 
-    def _translated(self, kernel: str, operands: list[Any]) -> list[Instruction]:
+    def _translated(self, kernel: str, operands: list[Any]) -> Instruction:
         if kernel == "loop":
-            return [self._repeat(*operands)]
+            return self._repeat(*operands)
         if kernel == "fused":
             operands = [read_links(operands[0].buffer.constant), *operands[1:]]
-        if kernel == "load":
-            self._known.add(operands[0])
-        return [Instruction(kernel, operands), *(self._checks() if kernel == "load" else ())]
+        return Instruction(kernel, operands)
 
     def _repeat(self, loop: Repetition) -> Instruction:
-        invariants, outer = set(loop.invariants), self._known
-        self._known = {*outer, *roots([loop.counter])}
+        invariants = set(loop.invariants)
         (order,) = ordered({*loop.aliases, *invariants}, loop.body)
-        body = self._actions(order, kept={*self._allocated, *loop.body})
+        body = self._actions(order, kept={*invariants, *loop.body})
         body.append(self._release(x for x in dict.fromkeys(loop.body) if x not in invariants))
-        self._known = outer
         return Instruction("repeat", [loop.counter.symbol, loop.count, loop.aliases, body])
 
     def _release(self, steps: Iterable[Step]) -> Instruction:
         return Instruction("release", [x for x in steps if x in self._allocated])
-
-    def _checks(self) -> list[Instruction]:
-        """Those whose sizes are known by now."""
-        due, waiting = [], []  # type: list[Check], list[Check]
-        for check in self._unchecked:
-            (due if self._known.issuperset(roots([check.a, check.b])) else waiting).append(check)
-        self._unchecked = waiting
-        return [Instruction("check", [check]) for check in due]
 
 
 def _floor_divide(a: int, b: int) -> int:
