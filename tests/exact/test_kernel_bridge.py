@@ -75,7 +75,7 @@ def test_max_pooling_has_tensorflows_gradient_ties_included(window, strides, pad
     y = apply("pool", x, window=window, strides=strides, padding=padding, mode="max")
     dx = K.gradients(K.exp(y), x)
     first, second = K.eval(dx, {x: given}), K.eval(K.gradients(dx * dx, x), {x: given})
-    assert len(calls) == 1  # a second derivative needs TensorFlow's own op
+    assert len(calls) == 3  # the second derivative passes back through the pool twice
 
     held = tf.Variable(given)
     with tf.GradientTape() as outer:

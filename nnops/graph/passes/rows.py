@@ -121,7 +121,7 @@ class Rows:
         )
 
     def _trace_mixing(self, node: Tensor) -> None:
-        if _is_plain_size(node) and not _uses_batch(np.ravel(node.symbolic)):
+        if _is_plain_size(node) and not _uses_batch(np.asarray(node.symbolic).flat):
             return
         # Sizes show in the shape, which is looked at below, and any random numbers will do.
         ignored = [x for x in size_inputs(node) if _is_plain_size(x)]
