@@ -16,7 +16,14 @@ from nnops.graph import Program, Tensor, Update, apply, as_tensor, items, lower
 from nnops.graph.mode import is_training
 from nnops.graph.passes.lowering import live_nodes
 from nnops.graph.spec import as_array, compatible
-from nnops.graph.traversal import leaves, map_leaves, map_tensors, tensors_in, topological_order
+from nnops.graph.traversal import (
+    leaves,
+    map_leaves,
+    map_tensors,
+    tensors_in,
+    topological_order,
+    with_tensors,
+)
 from nnops.graph.variable import lock_across_forks
 
 _EVAL_CACHE_SIZE = 16
@@ -140,10 +147,8 @@ class Function:
     def __call__(self, /, *values: Any, **named: Any) -> Any:
         """Run one step. Inputs are given in order, or by their placeholders' names."""
         results = self._run(self._arrays(values, named))
-        if isinstance(self._structure, Tensor):
-            return results[0]
-        remaining = iter(results)
-        return map_tensors(lambda _: next(remaining), self._structure)
+        is_one = isinstance(self._structure, Tensor)
+        return results[0] if is_one else with_tensors(self._structure, results)
 
     def _run(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
         """The outputs, in a flat list, for arrays that fit the inputs."""

@@ -15,7 +15,8 @@ from nnops import settings
 from nnops.backend import portable
 from nnops.backend.state import computed
 from nnops.errors import ArgumentError, ShapeError
-from nnops.graph.spec import as_array, as_dtype, as_shape, is_integer
+from nnops.graph.spec import as_array, as_dtype, as_shape
+from nnops.validate import is_integer
 
 __all__ = [
     "Initializer",

@@ -12,7 +12,7 @@ from nnops.graph import Program, Spec, lower, make_placeholder
 from nnops.graph.passes.rows import Rows, find_rows
 from nnops.graph.registry import label
 from nnops.graph.spec import INT64, as_array, floatx
-from nnops.graph.traversal import map_tensors, tensors_in
+from nnops.graph.traversal import tensors_in, with_tensors
 from nnops.module import calling, first_input
 from nnops.ops import NNOps
 
@@ -32,8 +32,7 @@ class Cut(NamedTuple):
 
 def arranged(op: NNOps, values: Sequence[Any]) -> Any:
     """`values` in the list or dict that `op` was built for."""
-    remaining = iter(values)
-    return map_tensors(lambda _: next(remaining), first_input(op))
+    return with_tensors(first_input(op), values)
 
 
 def find_cut(op: NNOps, specs: list[Spec], has_lengths: bool, given: int | None) -> Cut | None:

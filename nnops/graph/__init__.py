@@ -1,5 +1,6 @@
 """Symbolic tensors, the primitives, and the passes over them. Users reach these through `K`."""
 
+# ruff: noqa: F401
 from nnops.graph import primitives
 from nnops.graph.build import (
     apply,
@@ -18,26 +19,3 @@ from nnops.graph.spec import Shape, Spec
 from nnops.graph.tensor import Tensor
 from nnops.graph.traversal import topological_order
 from nnops.graph.variable import Storage, Variable
-
-__all__ = [
-    "PRIMITIVES",
-    "Program",
-    "Shape",
-    "Spec",
-    "Storage",
-    "Tensor",
-    "Update",
-    "Variable",
-    "apply",
-    "as_tensor",
-    "constant_value",
-    "fill_shape",
-    "is_placeholder",
-    "items",
-    "lower",
-    "make_constant",
-    "make_placeholder",
-    "primitives",
-    "rewrite",
-    "topological_order",
-]

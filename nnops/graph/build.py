@@ -8,8 +8,9 @@ import numpy as np
 from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph.registry import PRIMITIVES, Primitive
 from nnops.graph.sizes import Dim
-from nnops.graph.spec import MAX_RANK, Spec, may_hold_sizes
+from nnops.graph.spec import Spec, may_hold_sizes
 from nnops.graph.tensor import Tensor
+from nnops.validate import MAX_RANK
 
 
 def make_placeholder(spec: Spec, name: str | None = None) -> Tensor:

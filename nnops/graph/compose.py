@@ -8,16 +8,9 @@ import numpy as np
 
 from nnops.errors import DTypeError, OutOfRangeError, ShapeError
 from nnops.graph.build import apply, constant_value, make_constant
-from nnops.graph.spec import (
-    BOOL,
-    INT64,
-    as_array,
-    as_axis,
-    as_dtype,
-    floatx,
-    is_integer,
-)
+from nnops.graph.spec import BOOL, INT64, as_array, as_axis, as_dtype, floatx
 from nnops.graph.tensor import Tensor
+from nnops.validate import is_integer
 
 _EVERYTHING = (None, None, None)
 _BASIC = (slice, type(None), type(...))
@@ -152,7 +145,7 @@ def getitem(x: Tensor, index: Any) -> Tensor:
     missing = x.ndim - sum(entry is not None and entry is not Ellipsis for entry in entries)
     if missing < 0 or len(dots) > 1:
         raise OutOfRangeError(f"the index {index!r} does not fit shape {x.shape}")
-    _check_array_index(entries)
+    _check_array_index(entries, missing)
     at = dots[0] if dots else len(entries)
     entries[at : at + 1] = [slice(None)] * missing
 
@@ -180,12 +173,14 @@ def getitem(x: Tensor, index: Any) -> Tensor:
     return x
 
 
-def _check_array_index(entries: list[Any]) -> None:
+def _check_array_index(entries: list[Any], dotted: int) -> None:
     # NumPy pairs such indices up, or moves their axis to the front. Refuse rather than differ.
-    # Even a `...` that stands for no axis parts them.
+    # Even a `...` parts them when it stands for no axis, which `dotted` counts.
     advanced = [i for i, e in enumerate(entries) if not isinstance(e, _BASIC)]
     arrays = [i for i in advanced if not is_integer(entries[i]) and as_tensor(entries[i]).ndim]
-    if len(arrays) > 1 or (arrays and advanced[-1] - advanced[0] >= len(advanced)):
+    before = entries[: arrays[0]] if arrays else []
+    is_first = not any(e is None or isinstance(e, slice) or (e is ... and dotted) for e in before)
+    if len(arrays) > 1 or (not is_first and advanced[-1] - advanced[0] >= len(advanced)):
         raise ShapeError("index one axis with an array at a time, or use K.take_along_axis")
 
 

@@ -36,7 +36,7 @@ class Symbol:
         self.from_data: bool = from_data or any(size.from_data for size in unknown)
         test = any if operation == "maximum" else all
         self.is_natural: bool = not from_data and (
-            operation in ("broadcast", "reshaped") or test(map(is_natural, operands))
+            operation == "broadcast" or test(map(is_natural, operands))
         )
 
 

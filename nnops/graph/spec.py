@@ -10,8 +10,7 @@ import numpy as np
 from nnops import settings
 from nnops.errors import DTypeError, NNOpsError, ShapeError
 from nnops.graph.sizes import Dim, Size, broadcast, known
-from nnops.validate import MAX_RANK as MAX_RANK
-from nnops.validate import is_integer as is_integer
+from nnops.validate import MAX_RANK, is_integer
 
 Dims = Sequence[int | None]
 

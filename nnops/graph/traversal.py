@@ -51,3 +51,9 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
 
 def tensors_in(value: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
+
+
+def with_tensors(template: Any, values: Iterable[Any]) -> Any:
+    """`template` with each tensor replaced by the next of `values`."""
+    remaining = iter(values)
+    return map_tensors(lambda _: next(remaining), template)

@@ -14,7 +14,13 @@ from nnops.graph.passes.rows import find_rows
 from nnops.graph.primitives.recurrent import states_and_lengths
 from nnops.graph.program import reapplied, rewrite
 from nnops.graph.spec import as_shape
-from nnops.graph.traversal import map_tensors, post_order, tensors_in, topological_order
+from nnops.graph.traversal import (
+    map_tensors,
+    post_order,
+    tensors_in,
+    topological_order,
+    with_tensors,
+)
 from nnops.module import calling, structure
 from nnops.module.capture import first_call
 from nnops.module.generalizing import keeps_meaning, loosenings, most_general
@@ -66,9 +72,8 @@ def trace(op: NNOps, input_shape: Any, lengths: bool, states: bool) -> Signature
     for stem, value in [*(("x", arg) for arg in args), *kwargs.items()]:
         _name_each(inputs, stem, value)
     program = lower(list(inputs.values()), tensors_in(results), training=False)
-    lowered = iter(program.outputs)
     outputs: dict[str, Tensor] = {}
-    _name_each(outputs, "y", map_tensors(lambda _: next(lowered), results), inputs)
+    _name_each(outputs, "y", with_tensors(results, program.outputs), inputs)
     inputs = dict(zip(inputs, program.inputs, strict=True))
     if states:
         program = _expose_states(program, inputs, outputs)

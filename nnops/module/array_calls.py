@@ -11,7 +11,7 @@ from nnops import backend as K
 from nnops.errors import ShapeError
 from nnops.graph import Spec, Tensor, as_tensor, make_placeholder
 from nnops.graph.spec import as_array, as_dtype, common_shape, covers
-from nnops.graph.traversal import leaves, map_leaves, map_tensors, tensors_in
+from nnops.graph.traversal import leaves, map_leaves, map_tensors, tensors_in, with_tensors
 from nnops.module import calling, generalizing, structure
 from nnops.module.op import Op, Record, place
 from nnops.module.signature import DATA_KEYWORDS, Arguments
@@ -125,10 +125,8 @@ class _Compiled:
             raise
 
     def arranged(self, results: list[Any]) -> Any:
-        if isinstance(self.outputs, Tensor):
-            return results[0]
-        remaining = iter(results)
-        return map_tensors(lambda _: next(remaining), self.outputs)
+        is_one = isinstance(self.outputs, Tensor)
+        return results[0] if is_one else with_tensors(self.outputs, results)
 
     def covers(self, specs: list[Spec], training: bool | None) -> bool:
         if self.function.training not in (training, K.is_training()):

@@ -81,7 +81,14 @@ def test_an_array_index_is_numpys_or_refused(shape):
     accepted = 0
     for index in [
         *(np.s_[:, 0, ..., i], np.s_[:, i, ..., 0], np.s_[0, ..., i], np.s_[:, 0, None, i]),
-        *(np.s_[:, 0, i], np.s_[..., i, 0], np.s_[:, ..., 0, i], np.s_[i, ...], np.s_[None, i]),
+        *(
+            np.s_[:, 0, i],
+            np.s_[..., i, 0],
+            np.s_[:, ..., 0, i],
+            np.s_[i, ...],
+            np.s_[None, i],
+            np.s_[(0, ..., i, *[slice(None)] * (len(shape) - 2))],
+        ),
     ]:
         try:
             found = K.constant(x)[index]
@@ -89,4 +96,4 @@ def test_an_array_index_is_numpys_or_refused(shape):
             continue
         accepted += 1
         np.testing.assert_array_equal(K.eval(found), x[index], strict=True)
-    assert accepted == 5
+    assert accepted == 6

@@ -7,9 +7,10 @@ from support import assert_same_bits, randn
 
 from nnops import backend as K
 from nnops import nnet as N
-from nnops.graph import lower, sizes
+from nnops.graph import PRIMITIVES, apply, lower, sizes
 from nnops.graph.passes.rows import find_rows
 from nnops.graph.primitives.indexing import slice_range
+from nnops.graph.registry import Primitive
 from nnops.graph.sizes import Size
 
 OPERATIONS = {
@@ -158,3 +159,12 @@ def test_each_input_gets_the_axis_that_lines_up_with_the_batch():
     for time_major in (False, True):
         y = N.GRU(3, time_major=time_major)(x, h0=K.tanh(state))
         assert find_rows(lower([x, state], [y], training=False)).input_axes == [time_major, 1]
+
+
+def test_a_composite_primitive_treats_rows_as_its_decomposition_does(monkeypatch):
+    for axis in (0, 1):
+        record = Primitive(
+            lambda x: x.spec, decompose=lambda x, axis=axis: x - K.mean(x, axis, True)
+        )
+        monkeypatch.setitem(PRIMITIVES, "centre", record)
+        assert (analysed(lambda x: apply("centre", x)).obstacle is None) == axis

@@ -11,6 +11,7 @@ import numpy as np
 
 from nnops.graph.build import apply, as_size, constant_value, make_placeholder
 from nnops.graph.compose import cast, size
+from nnops.graph.passes.decomposition import decompose
 from nnops.graph.program import Program
 from nnops.graph.registry import PRIMITIVES, Signature, size_inputs
 from nnops.graph.sizes import Dim, Size, counts_rows
@@ -41,7 +42,10 @@ class Rows:
     def __init__(self, program: Program, axes: Axes) -> None:
         self.batch = Size.unknown(is_batch=True)
         given = {x: self._marked(x, axis) for x, axis in zip(program.inputs, axes, strict=True)}
-        self.program, self.input_axes = program.rewritten(given=given), list(axes)
+        # A primitive with no rule of its own treats rows as its decomposition does.
+        marked = program.rewritten(given=given)
+        self.program = decompose(marked, lambda node: PRIMITIVES[node.primitive].rows is not None)
+        self.input_axes = list(axes)
         self.axis = {x: a for x, a in zip(given.values(), axes, strict=True) if a is not None}
         self.cuts: dict[Tensor, Cut] = {}
         # A variable that a call changes has a value that depends on the calls before.

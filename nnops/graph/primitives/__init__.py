@@ -4,6 +4,7 @@ Every node of a graph is one of these, or a leaf: a `placeholder`, a `variable` 
 An engine gives each primitive the meaning that is stated beside its record.
 """
 
+# ruff: noqa: F401
 from nnops.graph.primitives import (
     control,
     elementwise,
@@ -15,15 +16,3 @@ from nnops.graph.primitives import (
     shapes,
     windows,
 )
-
-__all__ = [
-    "control",
-    "elementwise",
-    "indexing",
-    "loops",
-    "products",
-    "recurrent",
-    "reductions",
-    "shapes",
-    "windows",
-]

@@ -136,7 +136,7 @@ define(
     rows=_reshape_rows,
     gradient=lambda back, x, *dims, shape: [shaped_like(back.dy, x)],
     simplify=_simpler_reshape,
-    on_sizes=lambda x, *dims, shape: x.reshape(shape),
+    on_sizes=lambda x, *dims, shape: x.reshape([-1] * len(shape)),
     first_size=1,
 )
 

@@ -12,7 +12,7 @@ from nnops.engines.tensorflow import call_program
 from nnops.errors import EngineError
 from nnops.graph import Spec, Tensor, Variable, lower, make_placeholder
 from nnops.graph.spec import as_dtype
-from nnops.graph.traversal import leaves, map_leaves, map_tensors, tensors_in
+from nnops.graph.traversal import leaves, map_leaves, tensors_in, with_tensors
 from nnops.module import calling, structure
 from nnops.module.penalties import weight_penalties
 from nnops.ops import NNOps
@@ -70,7 +70,7 @@ class OpLayer(keras.layers.Layer):
         wanted = [*tensors_in(outputs), *penalties]
         program = lower(tensors_in(symbolic), wanted, training=bool(training))
         values = iter(call_program(program, list(filter(tf.is_tensor, leaves(arguments)))))
-        results = map_tensors(lambda _: next(values), outputs)
+        results = with_tensors(outputs, values)
         for penalty in values:
             self.add_loss(penalty)
         return results

@@ -14,7 +14,7 @@ typedef struct {
 static void run_task(void *context, size_t index, int worker)
 {
     Job *job = context;
-    _Alignas(64) char stack[STACK_BYTES];
+    _Alignas(64) char stack[job->scratch ? 1 : job->scratch_bytes];
     size_t first = index * TILES_PER_TASK;
     if (!isa->run_tiles(&job->tiles, first, MIN(first + TILES_PER_TASK, job->count),
                         job->scratch ? job->scratch + worker * job->scratch_bytes : stack))

@@ -23,7 +23,7 @@ static bool compute_size(Run *run, int opcode, int64_t *result, int64_t a, int64
     case CONTROL_reshaped: *result = a == -1 ? b : a; return true;
     default:
         *result = a == 1 ? b : a;
-        return a == b || a == 1 || b == 1 || fail(run, BAD_SIZES, a, b);
+        return ((a == b || a == 1 || b == 1) && *result >= 0) || fail(run, BAD_SIZES, a, b);
     }
 }
 

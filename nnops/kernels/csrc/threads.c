@@ -169,6 +169,9 @@ __attribute__((constructor)) static void watch_forks(void)
 
 static void start_workers(int wanted)
 {
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, 1 << 20); /* some systems' default is too small */
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before); /* signals belong to the host's threads */
@@ -179,12 +182,13 @@ static void start_workers(int wanted)
         pthread_mutex_init(&worker->mutex, NULL);
         pthread_cond_init(&worker->wake, NULL);
         pthread_t thread;
-        if (pthread_create(&thread, NULL, work, (void *)index))
+        if (pthread_create(&thread, &attributes, work, (void *)index))
             break;
         pthread_detach(thread);
         team.started++;
     }
     pthread_sigmask(SIG_SETMASK, &before, NULL);
+    pthread_attr_destroy(&attributes);
 }
 
 void parallel(int threads, size_t count, Task task, void *context)

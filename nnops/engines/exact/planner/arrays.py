@@ -17,6 +17,8 @@ from nnops.graph.spec import INT64
 
 Row = Callable[..., Any]
 
+_MOST_ELEMENTS = 2**44
+
 
 def size_as_tensor(b: Builder, node: Tensor) -> View:
     assert node.symbolic is not None
@@ -35,6 +37,13 @@ def _reshape(b: Builder, node: Tensor, x: Tensor, *dims: Tensor) -> View:
     counts = math.prod(x.sizes), math.prod(node.sizes)
     b.require_equal(*counts, "cannot reshape {} elements into a shape of {}")
     return b.reshaped(b.view(x), node.sizes)
+
+
+def _broadcast_to(b: Builder, node: Tensor, x: Tensor, *dims: Tensor) -> View:
+    # No other view can be larger than its memory, and a kernel's arithmetic on it could overflow.
+    message = "a tensor has at most {} elements, got {}"
+    b.require_at_least(_MOST_ELEMENTS, math.prod(node.sizes), message)
+    return b.broadcast(b.view(x), node.sizes)
 
 
 def _selected(b: Builder, view: View, entries: Entries) -> View:
@@ -156,7 +165,7 @@ def _random(b: Builder, node: Tensor, key: Tensor, *dims: Tensor) -> View:
 MOVING: dict[str, Row] = {
     "arange": _arange,
     "reshape": _reshape,
-    "broadcast_to": lambda b, node, x, *dims: b.broadcast(b.view(x), node.sizes),
+    "broadcast_to": _broadcast_to,
     "transpose": lambda b, node, x: b.view(x).transposed(node.attrs["axes"]),
     "index": lambda b, node, x: _selected(b, b.view(x), node.attrs["entries"]),
     "index_gradient": _index_gradient,

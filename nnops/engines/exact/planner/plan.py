@@ -86,7 +86,11 @@ def _plan(b: Builder, program: Program) -> Plan:
     steps.append(last)
     read = set(needed([*steps, *commits], cached))
     assigned = {variable for variable, _ in program.updates}
-    variables = {v: view for v, view in variables.items() if view.buffer in read or v in assigned}
+    variables = {
+        v: view
+        for v, view in variables.items()
+        if view.buffer in read or v in assigned or None in v.shape
+    }
     inputs = list(map(b.view, program.inputs))
     return Plan(inputs, variables, steps, outputs, updates, commits, caches, [*b.checks.values()])
 

@@ -144,6 +144,8 @@ def _on_host(b: Builder, node: Tensor) -> View | list[View]:
     """NumPy computes in the dtypes that the kernel lacks."""
     inputs, call = list(map(b.contiguous, node.inputs)), b.call()
     outputs = [call.new(*spec) for spec in node.parts or [(node.sizes, node.dtype)]]
+    for size in node.sizes:
+        b.require_at_least(size, 0, "a size cannot be negative, got {}")
     row = functools.partial(PLAIN[node.primitive], **node.attrs)
     kinds = [(x.ndim, x.dtype) for x in node.inputs]
     callback = functools.partial(_call_numpy, row, kinds, [y.dtype for y in outputs])
