@@ -73,8 +73,9 @@ class Release:
         )
 
     def run(self, program: Program, values: Values) -> list[np.ndarray] | None:
-        """The results, or `None` if it lacks a primitive or refuses the arrays."""
-        if program.find("scan"):
+        """The results, or `None` if it lacks a primitive, promises no bits, or refuses."""
+        # NumPy computes the other floats' products, with bits that depend on their strides.
+        if program.find("scan") or any(y.dtype != "float32" for y in program.find("matmul")):
             return None
         place = {node: i for i, node in enumerate(program.nodes)}
         steps = [

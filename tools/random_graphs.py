@@ -121,12 +121,17 @@ class RandomGraph:
             self._grow_binary,
             self._grow_binary,
         ] * self.random.choice([1, 3, 30])
-        self._grow(self.random.choice([3, 8, 8, 20, 20, 90]))
+        if is_network := self._chance(0.3):  # whose layers would seldom find an input that fits
+            shape = [*self.random.choices([1, 2, 3, 5, 13], k=3), 3][: self.random.randint(3, 4)]
+            self._pool.append(self.leaf(shape, self.random.choice(["float32"] * 9 + ["float64"])))
+            layers = [self._grow_conv, self._grow_pool, self._grow_matmul, *[self._grow_rnn] * 2]
+            self._steps = [*self.random.choices(self._steps, k=6), *layers]
+        self._grow(self.random.choice([3, 8] if is_network else [3, 8, 8, 20, 20, 90]))
         self.outputs = [
             self._pool[-1],
             *self.random.choices(self._pool, k=self.random.randrange(4)),
         ]
-        self.outputs += self._gradients() if self._chance(0.3) else []
+        self.outputs += self._gradients() if self._chance(0.7 if is_network else 0.3) else []
         self.updates = self._updates() if self._chance(0.5) else []
 
     def array(self, shape: Sequence[int], dtype: Any) -> np.ndarray:
@@ -365,9 +370,10 @@ class RandomGraph:
         )
 
     def _grow_rnn(self, x: Tensor) -> Tensor | None:
-        if x.ndim != 3 or not x.shape[2] or x.dtype != "float32":
+        if x.ndim != 3 or x.dtype != "float32":
             return None
         batch, time, width = self._real_shape(x)
+        x = K.reshape(x, [K.shape(x)[0], K.shape(x)[1], width])  # its width must be known
         mode, units = self.random.choice(list(geometry.GATES)), self.random.choice([1, 3, 17])
         layers, ways = self._pair(2)
         count = geometry.rnn_params_size(len(geometry.GATES[mode]), width, units, layers, ways)
