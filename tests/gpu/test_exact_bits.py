@@ -72,10 +72,10 @@ def test_a_primitive(case):
     check(compute)
 
 
-@pytest.mark.parametrize("case", SMOOTH, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", SMOOTH.values(), ids=lambda case: case.name)
 def test_first_and_second_derivatives(case):
     feeds = case.arrays, with_special_values(case.arrays, 0)
-    check(lambda: [*map(K.function(*derivatives(case, "float32")), *zip(*feeds, strict=True))])
+    check(lambda: [*map(K.function(*derivatives(case, "float32", 2)), *zip(*feeds, strict=True))])
 
 
 @pytest.mark.parametrize("case", OPS, ids=lambda case: case.name)

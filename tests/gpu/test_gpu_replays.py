@@ -102,6 +102,7 @@ def test_steps_on_the_cpu_between_replays(check):
     check(scenario)
 
 
+@pytest.mark.filterwarnings("ignore:an optimizer's step is compiled in inference mode")
 def test_variables_that_another_function_moves(check):
     """With dropout an RNN has a buffer for each layer, and without it one for all."""
 
@@ -174,7 +175,7 @@ def test_the_main_loop_stopped_resumed_and_rolled_back(check, tmp_path_factory):
             randn(8, 4, 5, seed=1),
         )
         loop.set_checkpoint(path, network.model)
-        loop.set_callbacks([training.EarlyStopPatience("valid", "score", patience=9)])
+        loop.set_callbacks([training.EarlyStopPatience("valid", "score", patience=9, mode="min")])
         loop.run(resume=True)
         assert loop.best_step < loop.step
         return [*calls(network.predict), *K.get_value(network.model.variables)]

@@ -77,6 +77,7 @@ def test_windows_match_the_exact_engine_and_finite_differences(device, padding):
     array, direction = randn(2, 8, 9, 3).astype(float), randn(2, 8, 9, 3, seed=2).astype(float)
     slope, *found = repeated(x, [K.gradients(loss, x), *outputs], array)
 
+    nnops.configure(device="cpu")
     exact = K.function(x, [loss, *outputs], engine=require_engine("exact"))
     for value, expected in zip(found, exact(array)[1:], strict=True):
         np.testing.assert_allclose(value, expected, rtol=0, atol=1e-11, strict=True)
