@@ -158,9 +158,13 @@ def absolute_difference(labels: Any, predictions: Any, weights: Any = 1.0) -> Te
 def huber_loss(labels: Any, predictions: Any, weights: Any = 1.0, delta: float = 1.0) -> Tensor:
     """`e**2 / 2` for an error `e` up to `delta`, and linear beyond it."""
     labels, predictions = _pair("huber_loss", labels, predictions)
-    error = abs(predictions - labels)
-    inner = E.minimum(error, delta)
-    return _loss("huber_loss", 0.5 * inner * inner + delta * (error - inner), weights, predictions)
+    error = predictions - labels
+    size = abs(error)
+    inner = E.minimum(size, delta)
+    # In one formula, a small error's gradient would be `(e - delta) + delta`, and lose its digits.
+    linear = 0.5 * inner * inner + delta * (size - inner)
+    losses = E.where(size <= delta, 0.5 * error * error, linear)
+    return _loss("huber_loss", losses, weights, predictions)
 
 
 def log_loss(labels: Any, predictions: Any, weights: Any = 1.0, epsilon: float = 1e-7) -> Tensor:

@@ -50,9 +50,9 @@ def _compile(program: Program, name: str, device: str) -> Executable:
     engine = _load(name)
     translated = translate(program, engine.supports)
     if lacking := unsupported(translated, engine.supports):
-        raise EngineError(
-            f'the {name} engine cannot run {label(lacking[0])}; use engine="tensorflow" or "auto"'
-        )
+        place = getattr(lacking[0].attrs.get("call"), "place", None)
+        what = f"{label(lacking[0])}, in {place}" if place else label(lacking[0])
+        raise EngineError(f'the {name} engine cannot run {what}; use engine="tensorflow" or "auto"')
     executable = engine.compile_program(translated, device)
     if program.find("rnn") and len(translated.find("scan")) > len(program.find("scan")):
         if device == "cpu" and name == "tensorflow":

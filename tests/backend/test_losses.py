@@ -109,3 +109,11 @@ def test_an_optimizers_step_in_inference_mode(training_engine, make):
     frozen = N.BatchNorm()
     frozen.trainable = False
     train(frozen)
+
+
+def test_hubers_gradient_keeps_a_small_errors_digits(engine):
+    errors = K.variable([1e-4, -1e-3, 0, 2e4])
+    slope = K.gradients(K.losses.huber_loss(np.zeros(4), errors, delta=1e4) * 4, errors)
+    first, second = K.eval([slope, K.gradients(slope, errors)])
+    np.testing.assert_allclose(first, [1e-4, -1e-3, 0, 1e4], rtol=1e-6)
+    assert second.tolist() == [1, 1, 1, 0]

@@ -6,6 +6,7 @@ from support import randn, run_python
 
 import nnops
 from nnops import backend as K
+from nnops import nnet as N
 
 tf = pytest.importorskip("tensorflow")
 
@@ -94,6 +95,8 @@ def test_tensorflows_meanings_are_kept():
 
 
 def test_other_engines_refuse_an_opaque_node_by_name():
+    with pytest.raises(nnops.EngineError, match=r"run tf.math.atan, in mine \(Lambda\);"):
+        K.eval(N.Lambda(tf.math.atan, name="mine")(K.ones((2, 3))), engine="exact")
     with pytest.raises(nnops.EngineError, match="exact engine cannot run tf.math.atan"):
         K.eval(tf.atan(K.variable(X)), engine="exact")
 
@@ -101,6 +104,7 @@ def test_other_engines_refuse_an_opaque_node_by_name():
 def test_tensorflow_may_be_imported_second():
     code = """
         from nnops import backend as K
+from nnops import nnet as N
         w = K.variable([3.0, 4.0])
         import tensorflow as tf
         print(K.eval(K.gradients(tf.norm(w), w)), tf.executing_eagerly())
