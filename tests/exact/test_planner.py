@@ -5,10 +5,11 @@ import sys
 import numpy as np
 import pytest
 from fuzz_planner import check
-from support import require_engine
+from support import require_engine, run_python
 
 import nnops
 from nnops import backend as K
+from nnops.graph import apply
 from nnops.graph.primitives.loops import Loop
 
 
@@ -47,6 +48,63 @@ def test_a_bias_waits_for_the_size_that_places_it():
     assert function([[1]], 3).tolist() == [[4, 5]]
     with pytest.raises(nnops.ShapeError, match="reshape"):
         function([[1]], 10**12)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda x: K.sum(K.broadcast_to(x, (1, 2**61)), 1),
+        lambda x: K.broadcast_to(x, (1, 1, 2**60)) @ K.broadcast_to(x, (1, 2**60, 1)),
+    ],
+)
+def test_a_view_too_large_for_any_memory_is_refused(build):
+    x = K.placeholder((1,))
+    with pytest.raises((nnops.ShapeError, MemoryError)):
+        K.function(x, build(x))([1])
+
+
+def test_a_window_that_does_not_fit_gives_no_negative_size():
+    image, other = (K.placeholder((1, None, None, 1), "float64") for _ in range(2))
+    attrs = {"window": (5, 5), "strides": (1, 1), "padding": "valid", "mode": "max"}
+    size = K.shape(apply("pool", image, **attrs) + other)[1]
+    function = K.function([image, other], K.sum(K.broadcast_to(K.variable(1.0), [size, size]) * 2))
+    with pytest.raises(nnops.ShapeError, match="does not fit"):
+        function(*np.ones((2, 1, 1, 1, 1)))
+
+
+def test_a_thread_with_a_small_stack_can_run_a_plan():
+    script = """
+        import threading
+        from nnops import backend as K
+
+        x = K.placeholder((None, 2))
+        function = K.function(x, K.sum(K.relu(x @ K.ones((2, 2)) - 1) * 2, 0), engine="exact")
+        function([[0, 0]])
+        threading.stack_size(128 << 10)
+        threading.Thread(target=lambda: print(*function([[1, 2]]))).start()
+    """
+    assert run_python(script).split() == ["4.0", "4.0"]
+
+
+def test_a_vector_of_sizes_may_be_reshaped_by_a_size():
+    sizes = apply("reshape", K.constant([1, 2], "int64"), K.constant(2, "int64"), shape=(None,))
+    assert K.eval(sizes).tolist() == [1, 2]
+
+
+def test_only_the_size_of_a_resizable_variable_may_be_used():
+    v = K.Variable(np.ones(3, "f4"), K.placeholder((None,)).spec)
+    function = K.function([], K.shape(v)[0])
+    assert function() == 3
+    K.set_value(v, np.ones(5))
+    assert function() == 5
+
+
+def test_negative_sizes_from_data_are_refused_even_if_their_product_fits():
+    x, sizes = K.placeholder((6,)), K.placeholder((2,), "int64")
+    function = K.function([x, sizes], K.sum(K.reshape(x, [sizes[0], sizes[1]])[:, ::-1]))
+    assert function(np.ones(6), [-1, 3]) == 6
+    with pytest.raises(nnops.ShapeError):
+        function(np.ones(6), [-2, -3])
 
 
 def chain(x, y):
