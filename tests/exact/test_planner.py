@@ -159,3 +159,11 @@ def planning_work(step, count, trains):
 def test_planning_is_linear_in_the_graphs_size(step, trains):
     small, large = (planning_work(step, count, trains) for count in (8, 32))
     assert large < 1.3 * 4 * small
+
+
+def test_the_far_corners_of_shapes():
+    x, empty = K.placeholder((None,)), K.zeros((1, 0, 3, 1))
+    assert K.eval(x[5 :: 2**40][:: 2**40] + 1, {x: [1, 2]}).shape == (0,)
+    assert K.eval(K.random_normal((1,) * 32, seed=1)).item() == K.eval(K.random_normal((), seed=1))
+    kernel = K.variable(np.ones((2, 2, 1, 1)))
+    assert not K.eval(K.gradients(K.conv_transpose(empty, kernel), kernel), engine="exact").any()

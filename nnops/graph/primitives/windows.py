@@ -6,7 +6,15 @@ from typing import Any
 
 from nnops.errors import ShapeError
 from nnops.graph import geometry
-from nnops.graph.backward import blocked_sum, kept, pull_through, reshaped, shaped_like, sizes_of
+from nnops.graph.backward import (
+    blocked_sum,
+    kept,
+    or_zeros,
+    pull_through,
+    reshaped,
+    shaped_like,
+    sizes_of,
+)
 from nnops.graph.build import apply, apply_sized, fill_shape
 from nnops.graph.compose import as_tensor, binary, cast, size, transpose
 from nnops.graph.geometry import Pair
@@ -75,6 +83,8 @@ def _conv_gradient(back: Backward, x: Tensor, kernel: Tensor, **attrs: Any) -> G
 def _transposed_gradient(
     back: Backward, x: Tensor, kernel: Tensor, *dims: Tensor, **attrs: Any
 ) -> Gradients:
+    if 0 in x.shape[1:3]:  # No window fits the result.
+        return or_zeros(None, x), or_zeros(None, kernel)
     attrs = {key: attrs[key] for key in _CONV}
     dx = apply("conv", back.dy, kernel, **attrs)
     return shaped_like(dx, x), _for_kernel(back.dy, x, kernel, attrs)

@@ -12,7 +12,7 @@ from nnops.engines.exact.planner.calls import Call, View
 from nnops.errors import OutOfRangeError
 from nnops.graph import Tensor, apply
 from nnops.graph.primitives.indexing import Entries, index_error, slice_range
-from nnops.graph.sizes import Dim, minimum
+from nnops.graph.sizes import Dim, maximum, minimum
 from nnops.graph.spec import INT64
 
 Row = Callable[..., Any]
@@ -62,7 +62,9 @@ def _selected(b: Builder, view: View, entries: Entries) -> View:
         step = 1 if count == 1 or not entry else entry[2] or 1
         shift += first * stride
         sizes.append(count)
-        strides.append(stride * (step if abs(step) < 2**31 else step * minimum(count - 1, 1)))
+        strides.append(
+            stride * (step if abs(step) < 2**31 else step * minimum(maximum(count - 1, 0), 1))
+        )
     return view.arranged(sizes, strides, shift)
 
 

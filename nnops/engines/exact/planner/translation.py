@@ -54,9 +54,10 @@ def prepared(program: Program, given: dict[Tensor, Tensor] | None = None) -> Pro
 
 def _normal(node: Tensor, key: Tensor, *dims: Tensor) -> Tensor:
     sizes = fill_shape(node.attrs["shape"], dims)
-    pairs = apply_sized("random", key, [*sizes, 2], distribution="uniform", dtype="float32")
+    shape = [math.prod(sizes), 2]
+    pairs = apply_sized("random", key, shape, distribution="uniform", dtype="float32")
     radius = apply("sqrt", -2 * apply("log", 1 - pairs[..., 0]))
-    return radius * apply("cos", 2 * math.pi * pairs[..., 1])
+    return apply_sized("reshape", radius * apply("cos", 2 * math.pi * pairs[..., 1]), sizes)
 
 
 def translate(b: Builder, program: Program) -> None:
