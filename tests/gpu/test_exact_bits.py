@@ -5,6 +5,7 @@ import json
 import digest_cases
 import numpy as np
 import pytest
+import training_cases
 from benchmarks import models
 from cases import CASES as OPS
 from primitive_cases import CASES
@@ -60,6 +61,11 @@ def with_special_values(arrays, seed):
 
 def test_the_pinned_digests():
     assert digest_cases.digests() == json.loads((ROOT / "tests/exact/digests_v1.json").read_text())
+
+
+def test_the_pinned_digests_of_training():
+    pinned = json.loads((ROOT / "tests/exact/training_digests.json").read_text())
+    assert training_cases.digests() == pinned
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

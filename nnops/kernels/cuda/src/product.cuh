@@ -77,11 +77,8 @@ struct Ends {
 
     INLINE float first(int column) const { return start ? __ldg(start + column) : NOTHING; }
 
-    INLINE float finished(float total, int column) const
-    {
-        total += bias ? __ldg(bias + column) : NOTHING;
-        return relu ? vec_relu(total).value : total;
-    }
+    INLINE float last(int column) const { return bias ? __ldg(bias + column) : NOTHING; }
+    INLINE float activated(float total) const { return relu ? vec_relu(total).value : total; }
 };
 
 /* Where the chains begin, if not at each multiple of SUM_BLOCK. Some may then be empty. */
@@ -123,7 +120,7 @@ struct Product {
     static INLINE int own_row(int i)
     {
         const int group = threadIdx.x / WARP / (ACROSS / 8) * 4 + lane_row();
-        return i / 4 * (HEIGHT * 4 / ROWS) + group * 4 + i % 4;
+        return group * 4 + (i / 4 * (HEIGHT * 4 / ROWS) + i % 4);
     }
 
     static INLINE int own_column(int j)
@@ -152,31 +149,39 @@ struct Product {
     {
         UNROLL for (int j = 0; j < COLUMNS; j += 4) {
             const int column = left + own_column(j), room = (int)columns - column;
-            const auto is_inside = [&](int i, int n) {
-                return own_row(i) < height && (C_IS_ALIGNED ? 0 : n) < room;
+            float *corner = tile + own_row(0) * columns + column;
+            const auto at = [&](int i) { return corner + (own_row(i) - own_row(0)) * columns; };
+            const auto has = [&](int i, int n) { return own_row(i) < height && n < room; };
+            const auto each = [&](auto change) {
+                UNROLL for (int i = 0; i < ROWS; i++)
+                    UNROLL for (int n = 0; n < 4; n++)
+                        change(sums[i][j + n], i, n);
             };
-            const auto at = [&](int i) { return tile + own_row(i) * columns + column; };
-            UNROLL for (int i = 0; i < ROWS; i++) {
-                alignas(16) float before[4] = {};
-                if (C_IS_ALIGNED && !is_first && is_inside(i, 0))
-                    *(float4 *)before = *(const float4 *)at(i);
-                UNROLL for (int n = 0; n < 4; n++) {
-                    if ((is_first || !C_IS_ALIGNED) && is_inside(i, n))
-                        before[n] = is_first ? ends.first(column + n) : at(i)[n];
-                    sums[i][j + n] += before[n];
-                }
+            alignas(16) float added[ROWS][4];
+            if (is_first) {
+                UNROLL for (int n = 0; n < 4; n++)
+                    added[0][n] = n < room ? ends.first(column + n) : 0;
+                each([&](float &sum, int i, int n) { sum += added[0][n]; });
+            } else {
+                each([&](float &, int i, int n) {
+                    if (!C_IS_ALIGNED)
+                        added[i][n] = has(i, n) ? at(i)[n] : 0;
+                    else if (!n)
+                        *(float4 *)added[i] = has(i, 0) ? *(const float4 *)at(i) : float4{};
+                });
+                each([&](float &sum, int i, int n) { sum += added[i][n]; });
             }
-            UNROLL for (int i = 0; i < ROWS; i++) {
-                float *totals = sums[i] + j;
-                UNROLL for (int n = 0; n < 4; n++) {
-                    if (is_last && is_inside(i, n))
-                        totals[n] = ends.finished(totals[n], column + n);
-                    if (!C_IS_ALIGNED && is_inside(i, n))
-                        at(i)[n] = totals[n];
-                }
-                if (C_IS_ALIGNED && is_inside(i, 0))
-                    *(float4 *)at(i) = {totals[0], totals[1], totals[2], totals[3]};
+            if (is_last && (ends.bias || ends.relu)) {
+                UNROLL for (int n = 0; n < 4; n++)
+                    added[0][n] = n < room ? ends.last(column + n) : 0;
+                each([&](float &sum, int i, int n) { sum = ends.activated(sum + added[0][n]); });
             }
+            each([&](float &sum, int i, int n) {
+                if (!C_IS_ALIGNED && has(i, n))
+                    at(i)[n] = sum;
+                else if (C_IS_ALIGNED && !n && has(i, 0))
+                    *(float4 *)at(i) = {sum, sums[i][j + 1], sums[i][j + 2], sums[i][j + 3]};
+            });
         }
     }
 
@@ -215,9 +220,9 @@ struct Product {
             do {
                 next_left.put(lefts[side]);
                 next_right.put(rights[side]);
-                __syncthreads();
                 k = MIN(k + DEPTH, end);
-                fetch(k, k < end ? end : next_end);
+                fetch(k, k < end ? end : next_end); /* after the barrier, the compiler would delay it */
+                __syncthreads();
                 multiply(lefts[side], rights[side], sums);
                 side ^= 1;
             } while (k < end);
@@ -248,7 +253,8 @@ struct Fold : Kernel {
         EACH_ITEM(at, count) {
             int64_t row = at;
             const int column = peel(row, columns);
-            c[at] = ends.finished(folded(ends.first(column), results + at, rows * columns, chains), column);
+            const float total = folded(ends.first(column), results + at, rows * columns, chains);
+            c[at] = ends.activated(total + ends.last(column));
         }
     }
 };
