@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from support import ROOT, require_engine
+from support import ROOT, require_engine, run_python
 
 from nnops import kernels
 
@@ -85,6 +85,22 @@ def test_a_compiled_kernel_is_kept_on_disk(tmp_path, monkeypatch):
         code,
         b"again",
     )
+
+
+@pytest.mark.parametrize("lacking", ["card", "extra"])
+def test_with_no_card_or_no_extra_the_cpu_runs_after_one_warning(lacking):
+    script = """
+        import sys, warnings
+        if sys.argv[1] == "extra":
+            sys.modules["cuda"] = None
+        from nnops import backend as K
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            print([K.eval(K.constant(2.0) * n).item() for n in (1, 2)], len(caught))
+        print(caught[0].message)
+    """
+    printed = run_python(script, lacking, NNOPS="gpu,engine=exact", CUDA_VISIBLE_DEVICES="")
+    assert printed.startswith("[2.0, 4.0] 1\na GPU was asked for")
+    assert ("pip install" in printed) == (lacking == "extra")
 
 
 def test_buffers_that_are_in_use_never_overlap():

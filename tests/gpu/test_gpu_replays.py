@@ -102,7 +102,6 @@ def test_steps_on_the_cpu_between_replays(check):
     check(scenario)
 
 
-@pytest.mark.filterwarnings("ignore:an optimizer's step is compiled in inference mode")
 def test_variables_that_another_function_moves(check):
     """With dropout an RNN has a buffer for each layer, and without it one for all."""
 
@@ -115,7 +114,8 @@ def test_variables_that_another_function_moves(check):
             torch.cuda.empty_cache()
         yield from calls(*functions)
 
-    check(scenario)
+    with pytest.warns(RuntimeWarning, match="compiled in inference mode"):
+        check(scenario)
 
 
 def test_carried_state_through_resets_and_other_batch_sizes(check):

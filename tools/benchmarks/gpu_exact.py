@@ -4,6 +4,7 @@ A training step takes its batch from NumPy and returns its loss to the host.
 """
 
 import functools
+import gc
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -162,6 +163,27 @@ def nets(options: Options) -> Table:
     return table
 
 
+def memory(options: Options) -> Table:
+    import torch
+
+    def in_use() -> int:
+        gc.collect()
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        return total - free
+
+    table = Table("Memory for a step of a 2-layer RNN", ["MiB", "nnops", "PyTorch", "ratio"])
+    for mode, size in itertools.product(("lstm", "gru"), gpu.SIZES):
+        arrays = np.ones(size[:3], np.float32), np.zeros(size[0], np.int64)
+        theirs, before = gpu.peak_memory(gpu.eager_step, mode, size[3], *arrays), in_use()
+        (step := rnn_step(mode, size[3], "exact", *arrays))()
+        ours = in_use() - before
+        del step
+        cells = f"{ours >> 20:,}", f"{theirs >> 20:,}", harness.factor(ours / theirs)
+        table.add(f"{mode.upper()} {size}", *cells)
+    return table
+
+
 def run(options: Options) -> Iterator[Table]:
     import torch
 
@@ -172,7 +194,7 @@ def run(options: Options) -> Iterator[Table]:
     parts = {
         "training": functools.partial(rnn_training, ragged=False),
         "ragged": functools.partial(rnn_training, ragged=True),
-        **{part.__name__: part for part in (inference, products, nets)},
+        **{part.__name__: part for part in (inference, products, nets, memory)},
     }
     with (
         gpu.precision(tf32=False),

@@ -62,7 +62,7 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     at_once: int  # blocks on one processor
-    rate: float  # multiply-adds in a cycle of a busy processor, as measured on an H100
+    rate: float  # multiply-adds in a cycle of a busy processor, as measured on an H200
 
     @property
     def threads(self) -> int:
@@ -73,15 +73,15 @@ class Tile(NamedTuple):
 
     def cycles(self, blocks: int, depth: int) -> float:
         """Roughly, for one processor. With few threads it waits for memory."""
-        rate = self.rate * min(1, 0.5 + blocks * self.threads / 768)
+        rate = self.rate * min(1, 0.65 + blocks * self.threads / 1024)
         work = blocks * self.height * self.width * (depth + 16) / rate
         return max(work, 700 * ceil_div(depth, self.depth))
 
 
 TILES = [
-    Tile(128, 128, 8, 8, 8, 2, 90),
-    Tile(64, 64, 16, 8, 4, 4, 75),
-    Tile(32, 64, 32, 4, 4, 4, 58),
+    Tile(64, 128, 16, 8, 8, 3, 85),
+    Tile(64, 64, 16, 8, 4, 4, 72),
+    Tile(32, 64, 32, 4, 4, 4, 60),
     Tile(32, 32, 32, 4, 4, 6, 50),
 ]
 

@@ -8,7 +8,9 @@
 #include "kernel.cuh"
 
 /* An operand gives four neighbours in memory at once, with `padding` from `end` on. If it is
- * ALIGNED, that is one load, and the four are all before the end or none is. */
+ * ALIGNED, that is one load, and the four are all before the end or none is.
+ *
+ * The compiler moves `__ldg` past a barrier to just before its use, but leaves `__ldca` early. */
 template <bool ALIGNED> struct Dense {
     const float *at;
     int64_t stride;
@@ -17,9 +19,9 @@ template <bool ALIGNED> struct Dense {
     {
         const float *x = at + major * stride + minor;
         if (ALIGNED)
-            return minor < end ? __ldg((const float4 *)x) : float4{padding, padding, padding, padding};
-        return {minor < end ? __ldg(x) : padding, minor + 1 < end ? __ldg(x + 1) : padding,
-                minor + 2 < end ? __ldg(x + 2) : padding, minor + 3 < end ? __ldg(x + 3) : padding};
+            return minor < end ? __ldca((const float4 *)x) : float4{padding, padding, padding, padding};
+        return {minor < end ? __ldca(x) : padding, minor + 1 < end ? __ldca(x + 1) : padding,
+                minor + 2 < end ? __ldca(x + 2) : padding, minor + 3 < end ? __ldca(x + 3) : padding};
     }
 };
 
@@ -221,7 +223,7 @@ struct Product {
                 next_left.put(lefts[side]);
                 next_right.put(rights[side]);
                 k = MIN(k + DEPTH, end);
-                fetch(k, k < end ? end : next_end); /* after the barrier, the compiler would delay it */
+                fetch(k, k < end ? end : next_end);
                 __syncthreads();
                 multiply(lefts[side], rights[side], sums);
                 side ^= 1;
