@@ -21,7 +21,7 @@ import nnops
 
 CPU_SUITES = ["rnn", "rnn_training", "steps", "engines", "encoder", "frame", "lengths", "conv"]
 CPU_SUITES += ["start", "memory", "scaling", "loop", "files", "distributed"]
-SUITES = [*CPU_SUITES, "gpu"]
+SUITES = [*CPU_SUITES, "gpu", "gpu_exact"]
 
 
 def main() -> None:

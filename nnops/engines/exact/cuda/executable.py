@@ -200,7 +200,7 @@ class Runner:
             self._versions = now
 
     def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        key = tuple(x.shape for x in (*arrays, *self._resizable))
+        key = (*[x.shape for x in arrays], *[x.shape for x in self._resizable])
         try:
             recording = self._recordings.pop(key, None) or Recording(self, arrays)
             if not recording.reads_sizes:

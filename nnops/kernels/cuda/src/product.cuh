@@ -8,9 +8,7 @@
 #include "kernel.cuh"
 
 /* An operand gives four neighbours in memory at once, with `padding` from `end` on. If it is
- * ALIGNED, that is one load, and the four are all before the end or none is.
- *
- * The compiler moves `__ldg` past a barrier to just before its use, but leaves `__ldca` early. */
+ * ALIGNED, that is one load, and the four are all before the end or none is. */
 template <bool ALIGNED> struct Dense {
     const float *at;
     int64_t stride;
@@ -19,9 +17,9 @@ template <bool ALIGNED> struct Dense {
     {
         const float *x = at + major * stride + minor;
         if (ALIGNED)
-            return minor < end ? __ldca((const float4 *)x) : float4{padding, padding, padding, padding};
-        return {minor < end ? __ldca(x) : padding, minor + 1 < end ? __ldca(x + 1) : padding,
-                minor + 2 < end ? __ldca(x + 2) : padding, minor + 3 < end ? __ldca(x + 3) : padding};
+            return minor < end ? __ldg((const float4 *)x) : float4{padding, padding, padding, padding};
+        return {minor < end ? __ldg(x) : padding, minor + 1 < end ? __ldg(x + 1) : padding,
+                minor + 2 < end ? __ldg(x + 2) : padding, minor + 3 < end ? __ldg(x + 3) : padding};
     }
 };
 
