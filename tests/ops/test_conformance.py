@@ -123,7 +123,7 @@ def finite_differences(case):
     before = nnops.settings.current()
     require_engine("exact")
     source = case.build()
-    nnops.configure(floatX="float64")
+    nnops.configure(floatX="float64", device="cpu")
     op, rng, step = case.build(), np.random.default_rng(4), 1e-6
     K.set_value(op.variables, K.get_value(source.variables))
     x = K.variable(case.input())
@@ -145,7 +145,7 @@ def finite_differences(case):
         for target, way in zip(targets, directions, strict=True)
     ]
     value = loss_after(x, 0)
-    nnops.configure(floatX=before.floatX, engine=before.engine)
+    nnops.configure(floatX=before.floatX, engine=before.engine, device=before.device)
     return value, directions, slopes
 
 
