@@ -69,6 +69,7 @@ def test_ten_thousand_calls_and_a_thousand_loads_do_not_grow(tmp_path):
         from nnops import nnet as N
         def usage():
             gc.collect()
+            sys._clear_type_cache()  # it keeps up to 4,096 attribute names, by their addresses
             resident = int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
             return np.array([resident, sys.getallocatedblocks(), len(os.listdir("/proc/self/fd"))])
         model, x = N.deserialize("m"), np.ones((8, 5, 3), "float32")
@@ -88,7 +89,7 @@ def test_ten_thousand_calls_and_a_thousand_loads_do_not_grow(tmp_path):
     """
     for line in run_python(code, cwd=tmp_path).splitlines():
         resident, blocks, descriptors = map(int, line.split())
-        assert resident < 2**21 and blocks < 500 and descriptors == 0
+        assert resident < 2**21 and blocks < 100 and descriptors == 0
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

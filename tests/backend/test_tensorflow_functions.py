@@ -104,7 +104,6 @@ def test_other_engines_refuse_an_opaque_node_by_name():
 def test_tensorflow_may_be_imported_second():
     code = """
         from nnops import backend as K
-from nnops import nnet as N
         w = K.variable([3.0, 4.0])
         import tensorflow as tf
         print(K.eval(K.gradients(tf.norm(w), w)), tf.executing_eagerly())

@@ -149,6 +149,7 @@ def test_a_failed_self_check_warns_and_uses_the_loop(pretend_gpu, op, problem):
     with pytest.warns(nnops.FallbackWarning, match=f"cuDNN gru {problem}"):
         found = run()
     assert run.implementation["rnn"] == "loop"
+    nnops.configure(device="cpu")
     np.testing.assert_allclose(found, K.eval(y, engine="exact"), atol=1e-6)
 
 
