@@ -21,6 +21,7 @@ import nnops
 
 CPU_SUITES = ["rnn", "rnn_training", "steps", "engines", "encoder", "frame", "lengths", "conv"]
 CPU_SUITES += ["start", "memory", "scaling", "loop", "files", "distributed"]
+CPU_SUITES += ["cells", "ctc", "streams", "fit", "imports"]
 SUITES = [*CPU_SUITES, "gpu", "gpu_exact"]
 
 

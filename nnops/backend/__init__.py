@@ -7,30 +7,39 @@ A function becomes public by its name in the `__all__` of its own module.
 
 from nnops import roles as role
 from nnops.backend import (
+    control,
     elementwise,
     initializers,
     losses,
     metrics,
     optimizers,
+    products,
     queries,
     random,
     reductions,
     regularizers,
     rnn,
     rnn_params,
+    schedules,
+    sequences,
     shapes,
+    sorting,
     state,
     tensorflow_dispatch,
     windows,
 )
+from nnops.backend.control import *
 from nnops.backend.elementwise import *
 from nnops.backend.functions import Function, eval, function, gradients
+from nnops.backend.products import *
 from nnops.backend.queries import *
 from nnops.backend.random import *
 from nnops.backend.reductions import *
 from nnops.backend.rnn import *
 from nnops.backend.rnn_params import *
+from nnops.backend.sequences import *
 from nnops.backend.shapes import *
+from nnops.backend.sorting import *
 from nnops.backend.state import *
 from nnops.backend.windows import *
 from nnops.graph import Tensor, Variable
@@ -38,10 +47,14 @@ from nnops.graph.compose import cast, matmul, power, transpose
 from nnops.graph.mode import is_training, set_training
 from nnops.settings import get_rng
 
-__all__ = ["role", "initializers", "regularizers", "losses", "metrics", "optimizers"]
+__all__ = ["role", "initializers", "regularizers", "losses", "metrics", "optimizers", "schedules"]
 __all__ += ["Tensor", "Variable", "cast", "matmul", "power", "transpose"]
 __all__ += ["Function", "function", "eval", "gradients", "is_training", "set_training", "get_rng"]
 __all__ += elementwise.__all__
+__all__ += control.__all__
+__all__ += products.__all__
+__all__ += sorting.__all__
+__all__ += sequences.__all__
 __all__ += queries.__all__
 __all__ += random.__all__
 __all__ += reductions.__all__

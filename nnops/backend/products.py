@@ -1,0 +1,3 @@
+"""Products beyond `matmul`: `einsum` and attention."""
+
+__all__: list[str] = []

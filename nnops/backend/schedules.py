@@ -1,0 +1,3 @@
+"""Learning rates that follow the count of updates."""
+
+__all__: list[str] = []

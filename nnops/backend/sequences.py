@@ -1,0 +1,3 @@
+"""Functions of padded sequences."""
+
+__all__: list[str] = []

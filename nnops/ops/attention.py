@@ -1,0 +1,3 @@
+"""Attention, and the Transformer."""
+
+__all__: list[str] = []

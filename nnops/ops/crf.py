@@ -1,0 +1,3 @@
+"""A linear-chain conditional random field."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Ops that join several inputs."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Scaling by statistics of the data."""
+
+__all__: list[str] = []

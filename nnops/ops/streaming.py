@@ -1,0 +1,3 @@
+"""Feeding a model a sequence in chunks."""
+
+__all__: list[str] = []

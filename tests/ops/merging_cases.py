@@ -1,0 +1,3 @@
+"""Conformance cases for the merging ops."""
+
+CASES = []
