@@ -1,0 +1,91 @@
+"""Another framework's whole model, as an ordinary op."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from numpy.typing import ArrayLike
+
+from nnops.errors import ArchiveNotFoundError, ArgumentError, DTypeError, IncompatibleWeightsError
+from nnops.files import as_path
+from nnops.interop.keras.files import MEMBERS
+from nnops.interop.sources import naming_source, package_of, sniff
+from nnops.ops import Model
+
+# The optional arguments that each kind of source takes.
+_ARGUMENTS = {
+    "onnx": ("constants", "input_shapes"),
+    "keras": ("weights", "input_shapes"),
+    "torch": ("example", "constants", "input_shapes"),
+}
+_KERAS_FILES = ("keras", "keras zip", "sharded", "json")
+_WEIGHTS_ALONE = (
+    "weights without a description of their model. Load them into the model, and pass that"
+)
+_NOT_MODELS = {
+    **dict.fromkeys(("checkpoint", "npy", "npz"), _WEIGHTS_ALONE),
+    "safetensors": f"{_WEIGHTS_ALONE}. (Open an nnops file with N.deserialize.)",
+    "torch": "a PyTorch file, which needs its code. Load the module, and pass it with example=",
+    "zip": "a zip archive of other files. Unpack it first",
+    None: "not an ONNX or Keras model",
+}
+
+
+def import_model(
+    source: object,
+    *,
+    weights: str | os.PathLike[str] | None = None,
+    constants: Mapping[str, ArrayLike] | None = None,
+    input_shapes: Mapping[str, Sequence[int | None]] | None = None,
+    example: object = None,
+) -> Model:
+    """A `Model` that computes what `source` does, on the same inputs in the same layout.
+
+    `source` is an ONNX file or `ModelProto`; a Keras `.keras`, `.h5` or `.json` file, or a live
+    model; or a live PyTorch module. `weights` is the file that goes with a `.json`. `constants`
+    fixes inputs by name, and `input_shapes` gives the ranks and sizes that the source leaves open.
+    `example` is a PyTorch module's sample input, or a tuple of them.
+
+    What cannot be imported raises one `IncompatibleWeightsError` that lists it all.
+    """
+    is_path = isinstance(source, str | os.PathLike)
+    with naming_source(str(source) if is_path else f"the {type(source).__name__}"):
+        source = as_path(source) if is_path else source
+        framework = framework_of(source)
+        given = {
+            "weights": weights,
+            "constants": constants,
+            "input_shapes": input_shapes,
+            "example": example,
+        }
+        for name, value in given.items():
+            if value is not None and name not in _ARGUMENTS[framework]:
+                raise ArgumentError(
+                    f"{name}= is not for {framework} models, which take "
+                    f"{' and '.join(_ARGUMENTS[framework])}"
+                )
+        if framework != "keras":
+            raise IncompatibleWeightsError(f"whole {framework} models cannot be read")
+        from nnops.interop.keras.model import import_keras
+
+        return import_keras(source, weights=weights, input_shapes=input_shapes)
+
+
+def framework_of(source: object) -> str:
+    """`"onnx"`, `"keras"` or `"torch"`, for a path or a live model."""
+    if not isinstance(source, Path):
+        if (package := package_of(source)) not in _ARGUMENTS:
+            raise DTypeError(
+                "expected a path, an ONNX model, a Keras model or a PyTorch module, "
+                f"got {type(source).__name__}"
+            )
+        return str(package)
+    if not source.exists():
+        raise ArchiveNotFoundError(f"there is no file at {source}")
+    if all((source / name).is_file() for name in MEMBERS):
+        return "keras"
+    if not source.is_file():
+        raise IncompatibleWeightsError("it is a folder. Pass the ONNX or Keras file in it")
+    if (kind := sniff(source)) in _NOT_MODELS:
+        raise IncompatibleWeightsError(f"it is {_NOT_MODELS[kind]}")
+    return "keras" if kind in _KERAS_FILES else "onnx"
