@@ -68,7 +68,7 @@ def test_the_list_of_kernels_is_whole():
 
 
 def test_every_instruction_has_a_row():
-    from nnops.engines.exact.cuda.script import ROWS
+    from nnops.engines.exact.cuda.reader import ROWS
 
     entries = (ROOT / "nnops" / "kernels" / "csrc" / "entries.c").read_text()
     assert set(ROWS) == set(re.findall(r"^ENTRY\((\w+)\)", entries, re.MULTILINE))

@@ -36,15 +36,17 @@ class Link(NamedTuple):
         return () if self.operation == "load" else self.operands
 
 
-def read_links(table: np.ndarray) -> tuple[Link, ...]:
+@functools.cache
+def _read_links(table: tuple[tuple[Any, ...], ...]) -> tuple[Link, ...]:
     operations, types = list(kernels.native.OPERATIONS), list(kernels.native.TYPES)
     return tuple(
         Link(operations[code], types[kind], per_row, output, tuple(x for x in operands if x >= 0))
-        for code, kind, per_row, _, output, *operands in table.tolist()
+        for code, kind, per_row, _, output, *operands in table
     )
 
 
-def fused(r: Recorder, links: tuple[Link, ...], *arguments: Any) -> None:
+def fused(r: Recorder, table: np.ndarray, *arguments: Any) -> None:
+    links = _read_links(tuple(map(tuple, table.tolist())))
     _, _, _, keeps_rows, input_count, output_count, *rest = arguments
     inputs, rest = rest[:input_count], rest[input_count:]
     outputs, layout = rest[:output_count], rest[output_count:]

@@ -10,8 +10,10 @@ import numpy as np
 
 from nnops.engines.exact.cuda.arrays import copy, transfer
 from nnops.engines.exact.cuda.launches import Launch, Place, Recorder, as_nodes, places
-from nnops.engines.exact.cuda.script import Reader, Script
+from nnops.engines.exact.cuda.reader import Reader
+from nnops.engines.exact.planner.calls import Buffer
 from nnops.engines.exact.planner.plan import Plan, planned
+from nnops.engines.exact.script import Script
 from nnops.graph import Program, variable
 from nnops.kernels.cuda.device import Device, Memory, aligned
 
@@ -80,7 +82,7 @@ class Recording:
         space, self.reads_sizes = self._space, False
         self._r = r = Recorder(space.device, space.scratch, space.failure)
         self._done = 0  # launches that ran while this was recorded
-        reader = Reader(script, r, self._fetch)
+        reader = Reader(r, runner.constants, self._fetch)
         self._inputs = _side_by_side(space.inbox, [array.nbytes for array in arrays])
         self._stage(arrays)
         for view, array, staged in zip(script.inputs, arrays, self._inputs, strict=True):
@@ -178,6 +180,7 @@ class Runner:
 
     def __init__(self, plan: Plan, space: Workspace, is_cache: bool = False) -> None:
         self.script, self.space = Script(plan), space
+        self.constants: dict[Buffer, Memory] = {}
         self.storages = {
             v: v.storage(space.device, lambda value: Storage(space.device, value))
             for v in plan.variables
