@@ -80,7 +80,7 @@ class Reader:
         places, arena = self._places, self._r.arena
         for stage in stages:
             for buffer, old in stage.writes.items():
-                places[buffer] = places.pop(old) if old else arena.take(self.size(buffer.nbytes))
+                places[buffer] = places[old] if old else arena.take(self.size(buffer.nbytes))
             for kernel, operands in stage.instructions:
                 self._instruction(kernel, *operands)
             for check in stage.checks:
