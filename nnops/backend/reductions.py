@@ -53,7 +53,7 @@ def _summable(a: Any) -> Tensor:
     return a if a.dtype.kind == "f" else cast(a, INT64)
 
 
-def _ordered(a: Any) -> Tensor:
+def as_ordered(a: Any) -> Tensor:
     a = as_tensor(a)
     return cast(a, INT64) if a.dtype == BOOL else a
 
@@ -83,11 +83,11 @@ def prod(a: Any, axis: Axis = None, keepdims: bool = False) -> Tensor:
 
 
 def max(a: Any, axis: Axis = None, keepdims: bool = False) -> Tensor:
-    return _reduce("max", _ordered(a), axis, keepdims)
+    return _reduce("max", as_ordered(a), axis, keepdims)
 
 
 def min(a: Any, axis: Axis = None, keepdims: bool = False) -> Tensor:
-    return _reduce("min", _ordered(a), axis, keepdims)
+    return _reduce("min", as_ordered(a), axis, keepdims)
 
 
 def _average(a: Tensor, axis: Axis, keepdims: bool, ddof: int = 0) -> Tensor:
@@ -133,7 +133,7 @@ def _along(primitive: str, a: Tensor, axis: int | None, **attrs: Any) -> Tensor:
 
 def argmax(a: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """The index of the first maximum, or of the first NaN, as int64."""
-    a = _ordered(a)
+    a = as_ordered(a)
     found = _along("argmax", a, axis)
     return expand_dims(found, as_axes(axis, a.ndim)) if keepdims else found
 

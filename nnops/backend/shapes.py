@@ -10,7 +10,7 @@ from nnops.backend.elementwise import equal, where
 from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph import Tensor, apply, as_tensor
 from nnops.graph.compose import cast, holds_tensor, promote, size, transpose, wrap_negative
-from nnops.graph.spec import INT64, as_axes, as_axis, as_dtype
+from nnops.graph.spec import BOOL, INT64, as_axes, as_axis, as_dtype
 from nnops.validate import is_integer
 
 __all__ = [
@@ -32,6 +32,9 @@ __all__ = [
     "pad",
     "take",
     "take_along_axis",
+    "scatter_add",
+    "tril",
+    "triu",
     "one_hot",
     "arange",
     "eye",
@@ -274,6 +277,43 @@ def take_along_axis(arr: Any, indices: Any, axis: int = -1) -> Tensor:
         along = arange(length)[(slice(None),) + (None,) * (arr.ndim - 1 - i)]
         flat = flat * length + (chosen if i == axis else along)
     return apply("take", flatten(arr), flat, axis=0)
+
+
+def scatter_add(a: Any, indices: Any, updates: Any, axis: int = 0) -> Tensor:
+    """`a` with `updates` added where `take` would read, as `np.add.at` does. Repeats add up."""
+    a, updates = promote(a, updates)
+    if a.dtype == BOOL:
+        raise DTypeError("scatter_add expects numbers, got booleans; convert them with K.cast")
+    axis, sizes = as_axis(axis, a.ndim), shape(a)
+    indices, wide = wrap_negative(indices, sizes[axis]), a.dtype if a.dtype.kind == "f" else INT64
+    try:
+        updates = broadcast_to(updates, [*sizes[:axis], *shape(indices), *sizes[axis + 1 :]])
+    except ShapeError as error:
+        raise ShapeError(f"scatter_add: the updates do not fit the indices ({error})") from None
+    return cast(
+        apply("scatter_add", cast(a, wide), indices, cast(updates, wide), axis=axis), a.dtype
+    )
+
+
+def _offsets_from_diagonal(m: Tensor, k: Any) -> Tensor:
+    if not m.ndim:
+        raise ShapeError("a triangle needs a matrix, got a scalar")
+    if as_tensor(k).ndim or as_tensor(k).dtype.kind not in "iu":
+        raise ArgumentError(f"k must be an integer, got {k!r}")
+    sizes = shape(m)[-2:]
+    return arange(sizes[-1]) - arange(sizes[0])[:, None] - k
+
+
+def tril(m: Any, k: Any = 0) -> Tensor:
+    """Each matrix of `m`, with zeros above the diagonal that is `k` above the main one."""
+    m = as_tensor(m)
+    return where(_offsets_from_diagonal(m, k) <= 0, m, as_tensor(0, m.dtype))
+
+
+def triu(m: Any, k: Any = 0) -> Tensor:
+    """Each matrix of `m`, with zeros below the diagonal that is `k` above the main one."""
+    m = as_tensor(m)
+    return where(_offsets_from_diagonal(m, k) >= 0, m, as_tensor(0, m.dtype))
 
 
 def lookup(table: Any, indices: Any, axis: int = 0) -> Tensor:

@@ -7,11 +7,12 @@ from nnops.backend import shapes
 from nnops.errors import ArgumentError, ShapeError
 from nnops.graph import Tensor, apply, geometry
 from nnops.graph.compose import as_float, promote
-from nnops.validate import one_of, spatial_sizes
+from nnops.validate import is_integer, one_of, positive, spatial_sizes
 
 __all__ = ["conv", "conv_transpose", "pool"]
 
 Sizes = int | Sequence[int]
+Padding = str | int | Sequence[Sizes]
 
 CONV_PADS = ("valid", "same", "causal")
 POOL_PADS = ("valid", "same")
@@ -67,20 +68,62 @@ def _spans(x: Tensor, kernel: Tensor, dilation: Sequence[int], pad: str) -> list
     return [geometry.dilated(*pair) for pair in zip(kernel.shape[:-2], dilation, strict=True)]
 
 
-def conv(
-    x: Any, kernel: Any, strides: Sizes = 1, pad: str = "valid", dilation: Sizes = 1
-) -> Tensor:
-    """Cross-correlate `x [B, *space, in]` with `kernel [*window, in, out]`.
+def as_padding(pad: Any) -> str | int | tuple[tuple[int, int], ...]:
+    """A convolution's `pad` in its plain form: a name, one width, or a pair for each axis."""
+    if isinstance(pad, str):
+        return one_of(pad, CONV_PADS, "pad")
+    entries = pad if isinstance(pad, list | tuple) else [pad]
+    pairs = [entry if isinstance(entry, list | tuple) else (entry, entry) for entry in entries]
+    are_widths = (
+        len(pair) == 2 and all(is_integer(n) and 0 <= n < 2**31 for n in pair) for pair in pairs
+    )
+    if len(pairs) not in (1, 2) or not all(are_widths):
+        raise ArgumentError(
+            f"pad must be one of {CONV_PADS}, a width, or for each spatial axis a width or "
+            f"(before, after); got {pad!r}"
+        )
+    return int(pad) if is_integer(pad) else tuple((int(a), int(b)) for a, b in pairs)
 
-    `pad` is `"valid"`, `"same"` (an odd cell goes after) or, for sequences, `"causal"`.
+
+def pad_widths(pad: int | Sequence[tuple[int, int]], x: Tensor) -> list[tuple[int, int]]:
+    """`(before, after)` for each spatial axis of `x`, from widths that `as_padding` gave."""
+    rank = spatial_rank(x)
+    if isinstance(pad, int):
+        return [(pad, pad)] * rank
+    if len(pad) != rank:
+        raise ShapeError.of_op(
+            f"expects an input of rank {len(pad) + 2} for pad={pad}, got shape {x.shape}; "
+            "a sequence's two widths are written [(before, after)]"
+        )
+    return list(pad)
+
+
+def conv(
+    x: Any,
+    kernel: Any,
+    strides: Sizes = 1,
+    pad: Padding = "valid",
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Cross-correlate `x [B, *space, in]` with `kernel [*window, in / groups, out]`.
+
+    `pad` is `"valid"`, `"same"` (an odd cell goes after) or, for sequences, `"causal"`. It may also
+    be one width of zeros, or for each spatial axis a width or `(before, after)`. The channels and
+    the filters are cut into `groups` runs, and each filter sees only the channels of its own run.
     """
     x, kernel = promote(x, kernel, floats=True)
     strides, dilation = per_axis(strides, x, "strides"), per_axis(dilation, x, "dilation")
-    pad = one_of(pad, CONV_PADS, "pad")
-    spans = _spans(x, kernel, dilation, pad)
-    if pad == "causal":
-        x, pad = resize_ends(x, [(spans[0] - 1, 0)]), "valid"
-    return _on_images("conv", x, kernel, strides=strides, padding=pad, dilation=dilation)
+    padding, groups = as_padding(pad), positive(groups, "groups")
+    if not isinstance(padding, str):
+        x, padding = resize_ends(x, pad_widths(padding, x)), "valid"
+    spans = _spans(x, kernel, dilation, padding)
+    if padding == "causal":
+        x, padding = resize_ends(x, [(spans[0] - 1, 0)]), "valid"
+    attrs = {"strides": strides, "padding": padding, "dilation": dilation}
+    if groups > 1:
+        return _on_images("grouped_conv", x, kernel, groups=groups, **attrs)
+    return _on_images("conv", x, kernel, **attrs)
 
 
 def conv_transpose(

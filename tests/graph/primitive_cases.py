@@ -117,6 +117,22 @@ for name in ("sum", "max", "min"):
     case(name, lambda x, f=reduce: f(x, (0, 2)), CUBE, axes=(0, 2), keepdims=False)
     case(f"{name} kept", lambda x, f=reduce: f(x, 1, keepdims=True), CUBE, axes=(1,), keepdims=True)
 case("argmax", lambda x: x.argmax(1), CUBE, axis=1)
+TIES = np.array([[2, np.nan, -0.0, np.inf, 0, 2, -np.inf, -np.nan, -0.0, -3]], "f4")
+for name, keys in (
+    ("floats", TIES),
+    ("integers", np.array([[4, 6, 2, 5, 2, 4, -128, 6, 2, 1]], "i1")),
+):
+    rising, falling = [6, 9, 2, 4, 8, 0, 5, 3, 1, 7], [1, 7, 3, 0, 5, 2, 4, 8, 9, 6]
+    case(
+        f"argsort of {name}", lambda x, y=rising: np.array([y]), keys, descending=False, count=None
+    )
+    case(
+        f"argsort of {name}, falling",
+        lambda x, y=falling: np.array([y[:7]]),
+        keys,
+        descending=True,
+        count=7,
+    )
 case("cumsum", lambda x: x.cumsum(1), CUBE, axis=1)
 case("cumsum reversed", lambda x: x[:, ::-1].cumsum(1)[:, ::-1], CUBE, axis=1, reverse=True)
 case("softmax", lambda x: np.exp(x) / np.exp(x).sum(-1, keepdims=True), CUBE)
@@ -167,6 +183,13 @@ case(
     *(CUBE, [[2, 0], [2, 2]], randn(2, 2, 2, 4)),
     axis=1,
 )
+case(
+    "scatter_add of integers",
+    lambda x, at, updates: x + np.bincount(at, updates, 4).astype(int),
+    *([5, 0, -1, 2**40], [2, 0, 2], [7, -3, 1]),
+    axis=0,
+)
+case("checked", lambda x, holds: x, WHOLE, WHOLE < 8, message="too large")
 case("pad", lambda x: np.pad(x, ((1, 0), (2, 3))), X, widths=((1, 0), (2, 3)))
 
 case("matmul", np.matmul, X, X.T + 1)
@@ -211,6 +234,21 @@ for padding, pads in ("valid", [(0, 0), (0, 0)]), ("same", [(1, 1), (1, 1)]):
         build=with_known_kernel("conv_transpose", size=(7, 6)),
         known_axes=1,
     )
+    for kind, inputs in ("depthwise", 1), ("in pairs", 2):
+        kernel = randn(3, 2, inputs, 8, seed=6)
+        # The same as a full kernel that is zero between the groups.
+        within = np.arange(4)[:, None] // inputs == np.arange(8) // (2 * inputs)
+        case(
+            f"grouped_conv {kind} {padding}",
+            lambda x, k, pads=pads, within=within: convolve(
+                x, np.tile(k, (4 // k.shape[2], 1)) * within, pads
+            ),
+            *(randn(2, 7, 6, 4, seed=7), kernel),
+            build=lambda x, k, shape=kernel.shape, attrs=attrs: apply(
+                "grouped_conv", x, K.reshape(k, shape), groups=4 // shape[2], **attrs
+            ),
+            known_axes=1,
+        )
     for mode, reduce in ("max", np.nanmax), ("avg", np.nanmean):
         case(
             f"pool {mode} {padding}",

@@ -13,7 +13,7 @@ from nnops.graph.backward import constant_gradient
 from nnops.graph.passes.gradients import expand
 
 # The first hides its slope on purpose, and a step would push the others across a jump.
-NOT_SMOOTH = ("stop_gradient", "random", "less", "equal", "update")
+NOT_SMOOTH = ("stop_gradient", "random", "less", "equal", "update", "argsort")
 SMOOTH = {
     case.name: case
     for case in CASES

@@ -11,6 +11,7 @@ import numpy as np
 
 from nnops.graph import fill_shape, geometry
 from nnops.graph.primitives.indexing import check_indices
+from nnops.graph.primitives.sorting import check_count
 from nnops.kernels.images import windows
 
 Row = Callable[..., Any]
@@ -130,6 +131,12 @@ def _scatter_add(x: np.ndarray, indices: np.ndarray, updates: np.ndarray, *, axi
     return total
 
 
+def _argsort(x: np.ndarray, *, descending: bool, count: int | None) -> np.ndarray:
+    check_count(count, x.shape[-1])
+    order = np.argsort(x[..., ::-1] if descending else x, kind="stable")
+    return (x.shape[-1] - 1 - order[..., ::-1] if descending else order)[..., :count]
+
+
 _SAME_NAME = (
     *("exp", "expm1", "log", "log1p", "sqrt", "tanh", "sin", "cos", "floor", "negative", "abs"),
     *("add", "subtract", "multiply", "divide", "floor_divide", "mod", "power", "matmul", "where"),
@@ -147,6 +154,7 @@ PLAIN: dict[str, Row] = {
     "max": _with_plus_zero(lambda x, *, axes, keepdims: x.max(axes)),
     "min": _with_plus_zero(lambda x, *, axes, keepdims: x.min(axes)),
     "argmax": lambda x, *, axis: x.argmax(axis),
+    "argsort": _argsort,
     "cumsum": _cumsum,
     "softmax": lambda x: np.exp(_log_softmax(x)),
     "log_softmax": _log_softmax,

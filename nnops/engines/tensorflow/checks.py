@@ -32,6 +32,12 @@ def with_shape(x: tf.Tensor, shape: Sequence[int | None], message: str) -> tf.Te
     return tf.slice(x, [0] * len(shape), [-1 if n is None else n for n in shape])
 
 
+def checked(x: tf.Tensor, holds: tf.Tensor, *, message: str) -> tf.Tensor:
+    data = [f"nnops: {message} (checked)"]
+    with tf.control_dependencies([tf.debugging.Assert(tf.reduce_all(holds), data)]):
+        return tf.identity(x)
+
+
 def checked_lengths(lengths: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     """In int64, once they are known to fit the batch-major `x`."""
     lengths, sizes = tf.cast(lengths, tf.int64), tf.shape(x, tf.int64)
@@ -54,6 +60,8 @@ def in_range(indices: tf.Tensor, size: tf.Tensor) -> tf.Operation:
 def translated(error: tf.errors.OpError) -> NNOpsError:
     """Our own error for one of TensorFlow's, which has nothing but its text."""
     text = error.message
+    if found := re.search(r"nnops: (.*) \(checked\)", text):
+        return ShapeError(found[1].replace("\\'", "'"))
     if found := re.search(r"indices.* =\]? \[?(-?\d+)\]? \[?is not in \[0,\]? \[?(\d+)", text):
         return index_error(int(found[1]), int(found[2]))
     if found := re.search(r"(?:\[|Error: )rnn: (expects .*)", text):

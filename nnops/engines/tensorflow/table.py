@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from nnops.engines.tensorflow import tapes, windows
-from nnops.engines.tensorflow.checks import at_least, checked_lengths, in_range, with_shape
+from nnops.engines.tensorflow.checks import at_least, checked, checked_lengths, in_range, with_shape
 from nnops.engines.tensorflow.fence import fence, fenced_inputs
 from nnops.graph import fill_shape
 from nnops.graph.primitives.indexing import Entries, as_index
@@ -88,6 +88,19 @@ def _argmax(x: tf.Tensor, *, axis: int) -> tf.Tensor:
         return tf.argmax(x, axis)
     nans = tf.math.is_nan(x)  # which TensorFlow would pass over
     return tf.where(tf.reduce_any(nans, axis), tf.argmax(nans, axis), tf.argmax(x, axis))
+
+
+def _argsort(x: tf.Tensor, *, descending: bool, count: int | None) -> tf.Tensor:
+    """`top_k` keeps ties in order. It gets integers that order as `x` does, since NaN upsets it."""
+    if x.dtype.is_floating:
+        words = tf.bitcast(x, f"int{8 * x.dtype.size}")
+        magnitudes = tf.bitwise.bitwise_and(words, words.dtype.max)
+        keys = tf.where(words < 0, tf.bitwise.invert(magnitudes - 1), magnitudes)
+        x = tf.where(tf.math.is_nan(x), tf.constant(words.dtype.max, words.dtype), keys)
+    keys = tf.cast(x, tf.int64 if x.dtype.size == 8 else tf.int32)
+    keys = keys if descending else tf.bitwise.invert(keys)
+    chosen = tf.math.top_k(keys, tf.shape(x)[-1] if count is None else count)
+    return tf.cast(chosen.indices, tf.int64)
 
 
 def _softmax(x: tf.Tensor) -> tf.Tensor:
@@ -202,6 +215,7 @@ TABLE: dict[str, Row] = {
     "max": _extreme(tf.reduce_max),
     "min": _extreme(tf.reduce_min),
     "argmax": _argmax,
+    "argsort": _argsort,
     "cumsum": tf.cumsum,
     "softmax": _softmax,
     "log_softmax": tf.nn.log_softmax,
@@ -216,6 +230,7 @@ TABLE: dict[str, Row] = {
     "pad": lambda x, *, widths: fence(tf.pad(x, widths)),  # oneDNN's conv pads only pixels
     "matmul": _matmul,
     "conv": windows.conv,
+    "grouped_conv": windows.grouped_conv,
     "conv_transpose": windows.conv_transpose,
     "pool": windows.pool,
     "carry": _carry,
@@ -234,5 +249,6 @@ TABLE: dict[str, Row] = {
     ),
     "conv_kernel_gradient": windows.conv_kernel_gradient,
     "pool_gradient": windows.pool_gradient,
+    "checked": checked,
     "checked_lengths": checked_lengths,
 }

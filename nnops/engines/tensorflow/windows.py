@@ -55,11 +55,36 @@ def conv(
     if dilation == (1, 1):
         return tf.nn.conv2d(x, kernel, strides, padding.upper())
     # On a CPU only `convolution` can differentiate a dilated kernel, and it takes no strides.
-    if padding == "same":
-        sizes = tf.unstack(tf.shape(x)[1:3])
-        widths = map(_same_padding, sizes, geometry.spans(kernel.shape, dilation), strides)
-        x = tf.pad(x, [[0, 0], *widths, [0, 0]])
+    x = _padded(x, geometry.spans(kernel.shape, dilation), strides, padding)
     return tf.nn.convolution(x, kernel, dilations=dilation)[:, :: strides[0], :: strides[1]]
+
+
+def _padded(x: tf.Tensor, spans: Sequence[int], strides: Pair, padding: str) -> tf.Tensor:
+    if padding == "valid":
+        return x
+    widths = map(_same_padding, tf.unstack(tf.shape(x)[1:3]), spans, strides)
+    return tf.pad(x, [[0, 0], *widths, [0, 0]])
+
+
+def grouped_conv(x: tf.Tensor, kernel: tf.Tensor, *, groups: int, **attrs: Any) -> tf.Tensor:
+    if kernel.shape[2] == 1:
+        return _depthwise(x, tf.reshape(kernel, [*kernel.shape[:2], groups, -1]), **attrs)
+    # On a CPU, TensorFlow's own groups have no gradient.
+    parts = zip(tf.split(x, groups, 3), tf.split(kernel, groups, 3), strict=True)
+    return tf.concat([conv(*part, **attrs) for part in parts], 3)
+
+
+@_never_empty
+def _depthwise(
+    x: tf.Tensor, kernel: tf.Tensor, *, strides: Pair, padding: str, dilation: Pair
+) -> tf.Tensor:
+    spans = geometry.spans(kernel.shape, dilation)
+    x = _with_room(x, spans, padding)
+    if dilation == (1, 1) and (strides[0] == strides[1] or x.shape[1] == 1):
+        return tf.nn.depthwise_conv2d(x, kernel, [1, strides[1], strides[1], 1], padding.upper())
+    x = _padded(x, spans, strides, padding)
+    y = tf.nn.depthwise_conv2d(x, kernel, [1] * 4, "VALID", dilations=dilation)
+    return y[:, :: strides[0], :: strides[1]]
 
 
 @_never_empty

@@ -191,6 +191,9 @@ class _Builder:
             x, indices, axis = *node.inputs[:2], node.attrs["axis"]
             check = Step(functools.partial(_index_range, axis=axis), arguments[:2])
             self._ranges.setdefault((id(indices), x.sizes[axis]), check)
+        elif node.primitive == "checked":
+            holds = node.inputs[1]
+            arguments[1] = self._on_host.get(holds) or self._fetched(holds, "a check reads data")
         elif node.primitive == "checked_lengths":
             arguments[0] = self._lengths(*node.inputs)
         elif special := _SPECIAL.get(node.primitive):

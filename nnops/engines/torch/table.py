@@ -16,6 +16,7 @@ from nnops.errors import OutOfRangeError, ShapeError
 from nnops.graph import fill_shape
 from nnops.graph.primitives.indexing import Entries, as_index
 from nnops.graph.primitives.recurrent import carry
+from nnops.graph.primitives.sorting import check_count
 
 Row = Callable[..., Any]
 aten = torch.ops.aten
@@ -35,6 +36,17 @@ def _cumsum(x: torch.Tensor, *, axis: int, reverse: bool = False) -> torch.Tenso
         # CUDA scans a lone vector in an order that varies from run to run, but not a pair.
         return x.expand(2, *x.shape).cumsum(axis + 1, dtype=x.dtype)[0]
     return x.cumsum(axis, dtype=x.dtype)
+
+
+def _argsort(x: torch.Tensor, *, descending: bool, count: int | None) -> torch.Tensor:
+    check_count(count, x.shape[-1])
+    return x.argsort(dim=-1, descending=descending, stable=True)[..., :count]
+
+
+def _checked(x: torch.Tensor, holds: torch.Tensor, *, message: str) -> torch.Tensor:
+    if not holds.all():
+        raise ShapeError(message)
+    return x
 
 
 def _forwards(shape: Sequence[int], entries: Entries) -> tuple[tuple[Any, ...], list[int]]:
@@ -144,6 +156,7 @@ TABLE: dict[str, Row] = {
     "max": lambda x, *, axes, keepdims: x.amax(axes, keepdims),
     "min": lambda x, *, axes, keepdims: x.amin(axes, keepdims),
     "argmax": lambda x, *, axis: x.argmax(axis),
+    "argsort": _argsort,
     "cumsum": _cumsum,
     "softmax": lambda x: x.softmax(-1),
     "log_softmax": lambda x: x.log_softmax(-1),
@@ -158,6 +171,7 @@ TABLE: dict[str, Row] = {
     "pad": lambda x, *, widths: functional.pad(x, [n for pair in widths[::-1] for n in pair]),
     "matmul": _matmul,
     "conv": windows.conv,
+    "grouped_conv": windows.conv,
     "conv_transpose": windows.conv_transpose,
     "pool": lambda x, **attrs: windows.taped_pool(x, **attrs)[0],
     "rnn": rnn.rnn,
@@ -178,6 +192,7 @@ TABLE: dict[str, Row] = {
     "conv_kernel_gradient": windows.conv_kernel_gradient,
     "pool_gradient": windows.pool_gradient,
     "rnn_gradient": rnn.rnn_gradient,
+    "checked": _checked,
     "checked_lengths": rnn.checked_lengths,
     "scan": scan,
 }

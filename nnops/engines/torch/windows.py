@@ -42,7 +42,13 @@ def _filters(kernel: torch.Tensor) -> torch.Tensor:
 
 
 def conv(
-    x: torch.Tensor, kernel: torch.Tensor, *, strides: Pair, padding: str, dilation: Pair
+    x: torch.Tensor,
+    kernel: torch.Tensor,
+    *,
+    strides: Pair,
+    padding: str,
+    dilation: Pair,
+    groups: int = 1,
 ) -> torch.Tensor:
     spans = geometry.spans(kernel.shape, dilation)
     if 0 in x.shape[1:3]:
@@ -51,7 +57,7 @@ def conv(
     # The convolution adds equal margins itself, without a copy.
     image = _padded(x.permute(0, 3, 1, 2), [(0, after - before) for before, after in margins])
     equal = [before for before, _ in margins]
-    y = functional.conv2d(image, _filters(kernel), None, strides, equal, dilation)
+    y = functional.conv2d(image, _filters(kernel), None, strides, equal, dilation, groups)
     return y.permute(0, 2, 3, 1)
 
 

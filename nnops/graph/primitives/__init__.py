@@ -8,11 +8,13 @@ An engine gives each primitive the meaning that is stated beside its record.
 from nnops.graph.primitives import (
     control,
     elementwise,
+    groups,
     indexing,
     loops,
     products,
     recurrent,
     reductions,
     shapes,
+    sorting,
     windows,
 )

@@ -10,10 +10,12 @@ from nnops.errors import OutOfRangeError, ShapeError
 from nnops.graph.backward import or_zeros, reshaped, shaped_like, sizes_of
 from nnops.graph.build import apply, apply_sized, fill_shape
 from nnops.graph.compose import as_tensor, size
+from nnops.graph.primitives import elementwise
 from nnops.graph.primitives.checks import (
     ANY,
     FLOAT,
     INTEGER,
+    LOGICAL,
     all_but,
     at_least,
     expect_axes,
@@ -169,20 +171,48 @@ define(
 
 def _scatter_add(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int) -> Spec:
     expect_shape("updates", updates, list(map(known, _take(x, indices, axis=axis).shape)))
-    return Spec(x.sizes, shared_dtype(FLOAT, x, updates))
+    return Spec(x.sizes, shared_dtype(INTEGER if x.dtype == INT64 else FLOAT, x, updates))
 
 
-# `x` with `updates` added where `take` would read them, in row-major order of the indices.
+def _scatter_add_rows(
+    node: Tensor, x: Tensor, indices: Tensor, _: Tensor, *, axis: int
+) -> Signature:
+    target, whole = all_but(x, [axis]), [None] * indices.ndim
+    return Signature([target, whole, [*target[:axis], *whole, *target[axis + 1 :]]], [target])
+
+
+# `x` with `updates` added where `take` would read them, in row-major order of the indices. They
+# hold floats or int64.
 define(
     "scatter_add",
     _scatter_add,
     attrs={"axis": natural},
+    rows=_scatter_add_rows,
     gradient=lambda back, x, indices, updates, *, axis: [
         back.dy,
         None,
         shaped_like(apply("take", back.dy, indices, axis=axis), updates),
     ],
-    is_internal=True,
+)
+
+
+def _checked(x: Tensor, holds: Tensor, *, message: str) -> Spec:
+    shared_dtype(LOGICAL, holds)
+    expect_shape("a condition", holds, x.shape)
+    return Spec(x.sizes, shared_dtype(INTEGER, x))
+
+
+def _checked_by_take(x: Tensor, holds: Tensor, *, message: str) -> Tensor:
+    return x + apply("take", as_tensor([0], x.dtype), as_tensor(~holds, INT64), axis=0)
+
+
+# The integers `x`, if every entry of `holds` is true. Otherwise a `ShapeError` with the message.
+define(
+    "checked",
+    _checked,
+    attrs={"message": lambda text: isinstance(text, str) and text.isprintable()},
+    rows=elementwise.rows,
+    decompose=_checked_by_take,
 )
 
 

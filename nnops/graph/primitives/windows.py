@@ -37,29 +37,29 @@ from nnops.graph.tensor import Tensor
 
 _pair = tuple_of(at_least(1), 2)
 _WINDOWS = {"strides": _pair, "padding": one_of("valid", "same")}
-_CONV = {**_WINDOWS, "dilation": _pair}
+CONV = {**_WINDOWS, "dilation": _pair}
 _POOL = {**_WINDOWS, "window": _pair, "mode": one_of("max", "avg")}
 
 
-def _spans(kernel: Tensor, dilation: Pair) -> list[int]:
+def kernel_spans(kernel: Tensor, dilation: Pair) -> list[int]:
     if kernel.ndim != 4 or not all(kernel.shape):
         raise ShapeError(f"expects a kernel with four known sizes, got shape {kernel.shape}")
     return geometry.spans(kernel.shape, dilation)
 
 
-def _window_counts(x: Tensor, spans: Sequence[int], strides: Pair, padding: str) -> list[Dim]:
+def window_counts(x: Tensor, spans: Sequence[int], strides: Pair, padding: str) -> list[Dim]:
     axes = zip(x.sizes[1:3], spans, strides, strict=True)
     return [geometry.window_count(*axis, padding) for axis in axes]
 
 
-def _window_rows(node: Tensor, x: Tensor, *kernel: Tensor, **_: Any) -> Signature:
+def window_rows(node: Tensor, x: Tensor, *kernel: Tensor, **_: Any) -> Signature:
     return Signature([only(4, 0), *(only(4, None) for _ in kernel)], [only(4, 0)])
 
 
 def _conv(x: Tensor, kernel: Tensor, *, strides: Pair, padding: str, dilation: Pair) -> Spec:
-    spans = _spans(kernel, dilation)
+    spans = kernel_spans(kernel, dilation)
     expect_shape("an input", x, (None, None, None, kernel.shape[2]))
-    counts = _window_counts(x, spans, strides, padding)
+    counts = window_counts(x, spans, strides, padding)
     return Spec((x.sizes[0], *counts, kernel.shape[3]), shared_dtype(FLOAT, x, kernel))
 
 
@@ -85,17 +85,17 @@ def _transposed_gradient(
 ) -> Gradients:
     if 0 in x.shape[1:3]:  # No window fits the result.
         return or_zeros(None, x), or_zeros(None, kernel)
-    attrs = {key: attrs[key] for key in _CONV}
+    attrs = {key: attrs[key] for key in CONV}
     dx = apply("conv", back.dy, kernel, **attrs)
     return shaped_like(dx, x), _for_kernel(back.dy, x, kernel, attrs)
 
 
 # The kernel is [h, w, in, out], and the padding is `geometry.window_padding`.
-define("conv", _conv, attrs=_CONV, rows=_window_rows, gradient=_conv_gradient, is_costly=True)
+define("conv", _conv, attrs=CONV, rows=window_rows, gradient=_conv_gradient, is_costly=True)
 
 
 def _conv_transpose(x: Tensor, kernel: Tensor, *, dilation: Pair, **attrs: Any) -> Spec:
-    spans = _spans(kernel, dilation)
+    spans = kernel_spans(kernel, dilation)
     expect_shape("an input", x, (None, None, None, kernel.shape[3]))
     sizes = geometry.transposed_sizes(x.sizes[1:3], spans, **attrs)
     return Spec((x.sizes[0], *sizes, kernel.shape[2]), shared_dtype(FLOAT, x, kernel))
@@ -106,8 +106,8 @@ def _conv_transpose(x: Tensor, kernel: Tensor, *, dilation: Pair, **attrs: Any) 
 define(
     "conv_transpose",
     _conv_transpose,
-    attrs={**_CONV, "size": tuple_of(optional(at_least(1)), 2)},
-    rows=_window_rows,
+    attrs={**CONV, "size": tuple_of(optional(at_least(1)), 2)},
+    rows=window_rows,
     gradient=_transposed_gradient,
     is_costly=True,
 )
@@ -115,7 +115,7 @@ define(
 
 def _pool(x: Tensor, *, window: Pair, strides: Pair, padding: str, mode: str) -> Spec:
     expect_shape("an input", x, (None,) * 4)
-    counts = _window_counts(x, window, strides, padding)
+    counts = window_counts(x, window, strides, padding)
     return Spec((x.sizes[0], *counts, x.sizes[3]), shared_dtype(FLOAT, x))
 
 
@@ -124,7 +124,7 @@ define(
     "pool",
     _pool,
     attrs=_POOL,
-    rows=_window_rows,
+    rows=window_rows,
     gradient=lambda back, x, **attrs: [apply("pool_gradient", x, back.y, back.dy, **attrs)],
 )
 
@@ -179,7 +179,7 @@ define(
     lambda dy, kernel, *dims, shape, **_: Spec(
         given_sizes(shape, dims), shared_dtype(FLOAT, dy, kernel)
     ),
-    attrs={**SHAPE, **_CONV},
+    attrs={**SHAPE, **CONV},
     decompose=_input_gradient,
     gradient=_transposed_gradient,
     first_size=2,
@@ -205,7 +205,7 @@ define(
     lambda x, dy, *, window, **_: Spec(
         (*window, x.sizes[3], dy.sizes[3]), shared_dtype(FLOAT, x, dy)
     ),
-    attrs={**_CONV, "window": _pair},
+    attrs={**CONV, "window": _pair},
     decompose=_kernel_gradient,
     gradient=_kernel_gradient_gradient,
     is_costly=True,

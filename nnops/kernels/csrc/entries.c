@@ -144,6 +144,20 @@ ENTRY(scatter_add)
     scatter_add(&lookup, in->threads);
 }
 
+ENTRY(scatter_add_integers)
+{
+    Lookup lookup = read_lookup(in);
+    scatter_add_integers(&lookup);
+}
+
+ENTRY(argsort)
+{
+    ARRAY(int64_t, y); ARRAY(const void, x);
+    SIZE(on_integers); SIZE(descending); SIZE(rows); SIZE(terms); SIZE(count);
+    const Sorting sorting = {y, x, on_integers, descending, rows, terms, count};
+    needs_memory(in, argsort(&sorting, in->threads));
+}
+
 ENTRY(random)
 {
     ARRAY(float, y); ARRAY(const uint64_t, key);
@@ -262,4 +276,5 @@ const Entry ENTRIES[] = {
     LISTED(reduce), LISTED(check_range), LISTED(take), LISTED(scatter_add), LISTED(random),
     LISTED(pack), LISTED(matmul), LISTED(batched_matmul), LISTED(conv), LISTED(conv_pool),
     LISTED(conv_transpose), LISTED(conv_kernel_gradient), LISTED(pool), LISTED(pool_gradient),
-    LISTED(pack_rnn), LISTED(rnn_forward), LISTED(rnn_backward), {0}};
+    LISTED(pack_rnn), LISTED(rnn_forward), LISTED(rnn_backward),
+    LISTED(scatter_add_integers), LISTED(argsort), {0}};

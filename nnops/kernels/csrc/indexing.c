@@ -48,3 +48,13 @@ void scatter_add(const Lookup *l, int threads)
         parallel(useful_threads(threads, 2.0 * l->outer * l->count * l->width),
                  l->outer * ceil_div(l->width / sizeof(float), STRIP), scatter_task, (void *)l);
 }
+
+void scatter_add_integers(const Lookup *l)
+{
+    const size_t width = l->width / sizeof(uint64_t), count = width ? l->outer * l->count : 0;
+    for (size_t at = 0, tally = 0; at < count && !interrupted_after(&tally, width); at++) {
+        const size_t entry = at / l->count * l->size + l->indices[at % l->count];
+        for (size_t j = 0; j < width; j++)
+            ((uint64_t *)l->table)[entry * width + j] += ((uint64_t *)l->chosen)[at * width + j];
+    }
+}

@@ -280,6 +280,17 @@ typedef struct {
 
 void take(const Lookup *, int threads);
 void scatter_add(const Lookup *, int threads);
+void scatter_add_integers(const Lookup *); /* of int64 */
+
+/* y[rows, count] gets the first positions of each sorted row of x[rows, terms], float32 or int64. */
+typedef struct {
+    int64_t *y;
+    const void *x;
+    bool on_integers, descending;
+    size_t rows, terms, count;
+} Sorting;
+
+bool argsort(const Sorting *, int threads);
 
 void draw_uniform(const uint64_t *key, float *y, size_t count, int threads);
 

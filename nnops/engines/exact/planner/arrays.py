@@ -9,7 +9,7 @@ import numpy as np
 from nnops import kernels
 from nnops.engines.exact.planner.builder import Builder
 from nnops.engines.exact.planner.calls import Call, View
-from nnops.errors import OutOfRangeError
+from nnops.errors import OutOfRangeError, ShapeError
 from nnops.graph import Tensor, apply
 from nnops.graph.primitives.indexing import Entries, index_error, slice_range
 from nnops.graph.sizes import Dim, maximum, minimum
@@ -130,7 +130,25 @@ def _scatter_add(b: Builder, node: Tensor, x: Tensor, indices: Tensor, updates: 
     wanted = *x.sizes[:axis], *indices.sizes, *x.sizes[axis + 1 :]
     b.require_shape("an update", updates.sizes, wanted)
     start, added, chosen, call = b.view(x), b.contiguous(updates), b.integers(indices), b.call()
-    _look_up("scatter_add", call, y := call.copy_of(start), added, chosen, axis)
+    kernel = "scatter_add" if x.dtype.kind == "f" else "scatter_add_integers"
+    _look_up(kernel, call, y := call.copy_of(start), added, chosen, axis)
+    return y
+
+
+def _checked(b: Builder, node: Tensor, x: Tensor, holds: Tensor) -> View:
+    b.fuser.add(fails := apply("not", holds))
+    flags, source, call = b.integers(fails), b.view(x), b.call()
+    message = node.attrs["message"]
+    call.add("check_range", flags, flags.count, 1, lambda *_: ShapeError(message))
+    return call.copy_of(source)
+
+
+def _argsort(b: Builder, node: Tensor, x: Tensor) -> View:
+    on_integers, terms, count = x.dtype.kind != "f", x.sizes[-1], node.sizes[-1]
+    b.require_at_least(terms, count, "an axis of size {} does not have {} entries")
+    rows, call = b.integers(x) if on_integers else b.contiguous(x), b.call()
+    y, sizes = call.new(node.sizes, INT64), (math.prod(x.sizes[:-1]), terms, count)
+    call.add("argsort", y, rows, on_integers, node.attrs["descending"], *sizes)
     return y
 
 
@@ -180,5 +198,7 @@ MOVING: dict[str, Row] = {
 COMPUTING: dict[str, Row] = {
     **dict.fromkeys(("sum", "blocked_sum", "max", "min", "argmax", "cumsum"), _reduce),
     "scatter_add": _scatter_add,
+    "checked": _checked,
+    "argsort": _argsort,
     "random": _random,
 }

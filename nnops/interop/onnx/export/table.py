@@ -100,6 +100,29 @@ def _cumsum(b: Builder, node: Tensor, x: str) -> str:
     return b.op("CumSum", x, np.int64(node.attrs["axis"]), reverse=int(node.attrs["reverse"]))
 
 
+def _argsort(b: Builder, node: Tensor, x: str) -> str:
+    if node.inputs[0].dtype.kind == "f":  # ONNX gives NaN no place, so it takes that of infinity.
+        wide = b.cast(x, np.float64)
+        finite = b.op("Min", wide, np.array(np.finfo(np.float64).max))
+        keys = b.op("Where", b.op("IsNaN", wide), np.array(np.inf), finite)
+    else:
+        keys = b.cast(x, np.int64)
+    count = node.attrs["count"]
+    k = b.size(x, node.ndim - 1) if count is None else [count]
+    return b.ops("TopK", 2, keys, k, largest=int(node.attrs["descending"]))[1]
+
+
+def _scatter_add(b: Builder, node: Tensor, x: str, indices: str, updates: str) -> str:
+    # Not ScatterND, whose threads in ONNX Runtime race for an index that is repeated.
+    axis = node.attrs["axis"]
+    before, after = b.op("Shape", x, end=axis), b.op("Shape", x, start=axis + 1)
+    flat = b.op("Reshape", b.cast(indices, np.int64), [-1])
+    shape = b.op("Concat", before, b.op("Shape", flat), after, axis=0)
+    lined_up = b.op("Reshape", flat, [-1 if i == axis else 1 for i in range(node.ndim)])
+    operands = b.op("Expand", lined_up, shape), b.op("Reshape", updates, shape, allowzero=1)
+    return b.op("ScatterElements", x, *operands, axis=axis, reduction="add")
+
+
 def _shape(b: Builder, node: Tensor, dims: tuple[str, ...]) -> Any:
     if not dims:
         return list(node.attrs["shape"])
@@ -162,6 +185,7 @@ TABLE: dict[str, Row] = {
     "max": _reduction("ReduceMax"),
     "min": _reduction("ReduceMin"),
     "argmax": _widened(lambda b, node, x: b.op("ArgMax", x, axis=node.attrs["axis"], keepdims=0)),
+    "argsort": _argsort,
     "cumsum": _widened(_cumsum),
     "size": lambda b, node, x: b.op("Squeeze", b.size(x, node.attrs["axis"]), [0]),
     "arange": lambda b, node, count: b.op("Range", np.int64(0), count, np.int64(1)),
@@ -171,8 +195,10 @@ TABLE: dict[str, Row] = {
     "concatenate": lambda b, node, *parts: b.op("Concat", *parts, axis=node.attrs["axis"]),
     "index": _index,
     "take": lambda b, node, x, at: b.op("Gather", x, b.cast(at, np.int64), axis=node.attrs["axis"]),
+    "scatter_add": _scatter_add,
     "pad": _widened(_pad),
     "conv": windows.conv,
+    "grouped_conv": windows.conv,
     "conv_transpose": windows.conv_transpose,
     "pool": windows.pool,
     "rnn": recurrent.rnn,

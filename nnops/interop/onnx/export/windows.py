@@ -14,6 +14,7 @@ def conv(b: Builder, node: Tensor, x: str, kernel: str) -> str:
     if pads is None:
         x = b.op("Pad", x, _dynamic_pads(b, node, x, spans))
     geometry_ = {"strides": node.attrs["strides"], "dilations": node.attrs["dilation"]}
+    geometry_["group"] = node.attrs.get("groups")
     return _channels_last(b, b.op("Conv", x, _kernel(b, kernel), pads=pads, **geometry_))
 
 
