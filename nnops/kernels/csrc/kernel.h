@@ -35,11 +35,7 @@ enum {
 INLINE size_t ceil_div(size_t n, size_t d) { return (n + d - 1) / d; }
 INLINE size_t round_up(size_t n, size_t d) { return ceil_div(n, d) * d; }
 
-/* Rounds down, and wraps around where the quotient does not fit. */
-INLINE int64_t floor_quotient(int64_t a, int64_t b)
-{
-    return b == -1 ? (int64_t)-(uint64_t)a : a / b - (a % b && (a < 0) != (b < 0));
-}
+#include "vector/integers.h"
 
 /* A row stride of an odd number of cache lines, so that rows do not compete for cache sets. */
 INLINE size_t padded_stride(size_t width) { return (ceil_div(width, PANEL) | 1) * PANEL; }

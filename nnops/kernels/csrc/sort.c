@@ -1,4 +1,4 @@
-/* Sorting each row. Frozen: NaN is above all numbers, the zeros are equal, and ties keep their order. */
+/* Sorting each row. Frozen: ties keep their order, in either direction. */
 #include "kernel.h"
 
 enum { SHORT_RUN = 8, SPARE = 64, SPAN = 4096 };
@@ -17,15 +17,8 @@ typedef struct {
 /* An unsigned number that ascends in the wanted order. */
 INLINE uint64_t key_of(const Sorting *s, size_t at)
 {
-    uint64_t key;
-    if (s->on_integers)
-        key = ((const uint64_t *)s->x)[at] ^ (uint64_t)1 << 63;
-    else {
-        const float value = ((const float *)s->x)[at] + 0.0f;
-        uint32_t word;
-        memcpy(&word, &value, sizeof word);
-        key = value != value ? UINT32_MAX : word >> 31 ? ~word : word | 0x80000000u;
-    }
+    const uint64_t key = s->on_integers ? integer_sort_key(((const int64_t *)s->x)[at])
+                                        : float_sort_key(((const float *)s->x)[at]);
     return s->descending ? ~key : key;
 }
 

@@ -14,11 +14,11 @@ from nnops.errors import EngineError, FallbackWarning
 from nnops.kernels.runtime import native
 
 _HERE = Path(__file__).parent
-_SHARED_WITH_THE_CPU = ("activations.h", "elementary.h", "equations.h", "operations.h")
+_SHARED_WITH_THE_CPU = ("activations", "elementary", "equations", "integers", "operations")
 # The first four give IEEE arithmetic, with no operations contracted.
 _OPTIONS = (
     *("--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true"),
-    *("--std=c++20", "--device-as-default-execution-space"),
+    *("--std=c++20", "--device-int128", "--device-as-default-execution-space"),
 )
 
 
@@ -88,7 +88,7 @@ def _cache_folder() -> Path:
 
 @functools.cache
 def _headers() -> dict[str, str]:
-    shared = (_HERE.parent / "csrc" / "vector" / name for name in _SHARED_WITH_THE_CPU)
+    shared = (_HERE.parent / "csrc" / "vector" / f"{name}.h" for name in _SHARED_WITH_THE_CPU)
     paths = [*sorted(_HERE.glob("src/*.cuh")), *shared]
     enums = {
         "Operation": {f"DO_{name}": n for name, n in native.OPERATIONS.items()},

@@ -107,7 +107,6 @@ struct ScatterAdd : Kernel {
     }
 };
 
-/* Philox4x64-10, as in random.c. */
 struct Random : Kernel {
     float *y;
     const uint64_t *key;
@@ -115,19 +114,7 @@ struct Random : Kernel {
 
     INLINE void run() const
     {
-        const uint64_t first = 0xD2E7470EE14C6C93, second = 0xCA5A826395121157;
-        EACH_ITEM(draw, ceil_div<int64_t>(count, 4)) {
-            ulonglong2 x = {(uint64_t)draw + 1, 0}, z = {0, 0};
-            UNROLL for (uint64_t round = 0; round < 10; round++) {
-                const ulonglong2 next = {
-                    __umul64hi(z.x, second) ^ x.y ^ (key[0] + round * 0x9E3779B97F4A7C15), z.x * second};
-                z = {__umul64hi(x.x, first) ^ z.y ^ (key[1] + round * 0xBB67AE8584CAA73B), x.x * first};
-                x = next;
-            }
-            const uint64_t words[] = {x.x, x.y, z.x, z.y};
-            UNROLL for (int i = 0; i < 4; i++)
-                if (4 * draw + i < count)
-                    y[4 * draw + i] = (float)(int32_t)(words[i] >> 40) * 0x1p-24f;
-        }
+        EACH_ITEM(draw, ceil_div<int64_t>(count, PHILOX_WORDS))
+            philox_uniform(key, y, draw * PHILOX_WORDS, count);
     }
 };

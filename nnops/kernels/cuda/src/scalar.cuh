@@ -63,12 +63,8 @@ INLINE vec at_most(float limit, vec x) { return x.value > limit ? limit : x.valu
 INLINE vec at_least(float limit, vec x) { return x.value < limit ? limit : x.value; }
 INLINE vec larger(vec a, vec b) { return choose((a > b) | (a != a), a, b); }
 
-INLINE int64_t floor_quotient(int64_t a, int64_t b)
-{
-    return b == -1 ? (int64_t)-(uint64_t)a : a / b - (a % b && (a < 0) != (b < 0));
-}
-
 #include "activations.h"
 #include "elementary.h"
 #include "equations.h"
+#include "integers.h"
 #include "operations.h"
