@@ -50,6 +50,13 @@ def _one(value: Any) -> Any:
     return np.asarray(value) if array.dtype.kind == "f" else array  # rounded once, further on
 
 
+def _is_one_list(keyword: str, value: Any) -> bool:
+    """Whether `value` spells one array. A `step_mask` may list a mask for each input instead."""
+    if not isinstance(value, list | tuple):
+        return False
+    return keyword != "step_mask" or not any(x is None or getattr(x, "ndim", 0) > 1 for x in value)
+
+
 def normalised(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
     """The call, with all data as arrays. Floats take the dtypes that `op` was built for."""
     given = _as_input(op, args[0])
@@ -57,7 +64,7 @@ def normalised(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments
     wanted = iter(built if len(built) == len(leaves(given)) else ())
     first = map_leaves(lambda value: _converted(value, next(wanted, None)), given)
     keywords = {
-        name: _one(value) if name in DATA_KEYWORDS and isinstance(value, list | tuple) else value
+        name: _one(value) if name in DATA_KEYWORDS and _is_one_list(name, value) else value
         for name, value in kwargs.items()
         if value is not None or name not in DATA_KEYWORDS
     }

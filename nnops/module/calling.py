@@ -12,8 +12,9 @@ from nnops.graph import Tensor, Variable, apply, make_placeholder
 from nnops.graph.mode import changed, context, pin, pinned_mode
 from nnops.graph.traversal import map_tensors, tensors_in
 from nnops.graph.variable import next_serial
-from nnops.module import structure
+from nnops.module import masks, structure
 from nnops.module.functions import function_name
+from nnops.module.mask_tracking import masks_of
 from nnops.module.op import Op, place, type_name
 from nnops.module.penalties import weight_penalties
 from nnops.module.registry import is_built_in
@@ -161,12 +162,13 @@ def evaluate(
     """`op`'s outputs, and the activity penalties of it and of the ops that it called."""
     record = op._record
     with entered(op, training) as frame:
-        if unknown := [keyword for keyword in kwargs if not op._keywords().accepts(keyword)]:
+        if unknown := [k for k in kwargs if k != "step_mask" and not op._keywords().accepts(k)]:
             raise ArgumentError.of_op(f"takes no keyword {unknown[0]!r}")
         if not isinstance(args[0], Tensor) and not op._takes_many():
             raise DTypeError.of_op(
                 f"expects one tensor, got a {type(args[0]).__name__} of {len(args[0])}"
             )
+        args, kwargs = masks.prepared(op, args, kwargs, frame.parent)
         if record.input is None:
             build(op, stand_ins(args[0]))
         try:
@@ -175,6 +177,7 @@ def evaluate(
             if record.output is None and not record.params and is_built_in(op):
                 record.input = None  # Nothing was made for this input, so the next one counts.
             raise
+        outputs = masks.handed_on(op, args[0], outputs, frame)
         if record.output is None:
             record.output = stand_ins(outputs)
         if runs_user_code(op) and not context().is_trial:
@@ -224,6 +227,8 @@ def _keep_graph(op: Op, arguments: Arguments, outputs: Any) -> None:
     inputs = tensors_in(arguments)
     if len(set(inputs)) < len(inputs) or any(x.primitive in _SEEN_THROUGH for x in inputs):
         return  # Placeholders would not give this graph again.
+    if any(map(masks_of, inputs)):
+        return  # Nor do they have masks.
     record, revision = op._record, structure.revision(op)
     kept = {key: past for key, past in record.past_calls.items() if past.revision == revision}
     signature = stand_ins(arguments)
@@ -269,7 +274,9 @@ def run_code(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """`_apply` itself, given the pinned mode if it asks for it."""
     started = next_serial()
     mode = {"training": pinned_mode()} if _takes_mode(op) else {}
-    outputs = op._apply(*args, **{**kwargs, **mode})
+    is_live = not isinstance(op._call_target(), Signature)
+    no_mask = {"step_mask": None} if is_live and masks.takes_mask(op) else {}
+    outputs = op._apply(*args, **{**no_mask, **kwargs, **mode})
     if not tensors_in(outputs):
         raise DTypeError.of_op(f"needs to return tensors, got {type(outputs).__name__}")
     if runs_user_code(op):

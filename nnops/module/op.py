@@ -87,6 +87,14 @@ class Op:
     def _output_layout(self) -> OutputLayout:
         return OutputLayout()
 
+    def _step_axes(self) -> tuple[int, int]:
+        """Where the input has its batch and time axes."""
+        return (1, 0) if getattr(self, "time_major", False) is True else (0, 1)
+
+    def _needs_mask(self, rank: int, time_axis: int) -> bool:
+        """Whether an `_apply` that takes `step_mask` has a use for it on such an input."""
+        return True
+
     @classmethod
     def _from_arguments(cls, arguments: dict[str, Any]) -> Self:
         return construct(cls, arguments)

@@ -11,7 +11,7 @@ Arguments = list[Any]  # of one call: `[args, kwargs]`, where `args[0]` is the i
 
 BATCH_KEYWORDS = ("h0", "c0", "lengths")
 # These hold data, so `None` means "not given". Elsewhere a list of numbers is a setting.
-DATA_KEYWORDS = (*BATCH_KEYWORDS, "inner_lengths")
+DATA_KEYWORDS = (*BATCH_KEYWORDS, "inner_lengths", "step_mask")
 
 
 @dataclass(eq=False)

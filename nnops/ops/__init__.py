@@ -12,6 +12,7 @@ from nnops.ops.convolution import Conv, TransposeConv
 from nnops.ops.crf import *
 from nnops.ops.dense import Dense
 from nnops.ops.embedding import Embedding
+from nnops.ops.masking import Masking, Unmask, mask_of
 from nnops.ops.merging import *
 from nnops.ops.model import Model
 from nnops.ops.noise import Dropout, Noise
@@ -27,6 +28,7 @@ __all__ = [
     "NNOps",
     "add_trainable_weights",
     "from_config",
+    "mask_of",
     # With weights
     "Dense",
     "Embedding",
@@ -47,6 +49,8 @@ __all__ = [
     "Dimshuffle",
     "Squeeze",
     "Lambda",
+    "Masking",
+    "Unmask",
     # Containers
     "Sequence",
     "Parallel",

@@ -19,11 +19,16 @@ class Container(NNOps):
         if not type(self)._apply.__module__.startswith("nnops.ops."):
             return super()._keywords()  # a subclass with an `_apply` of its own
         found = [child._keywords() for child in self.children]
-        named = {keyword for taken in found for keyword in taken.keywords} - {"training"}
+        named = {keyword for taken in found for keyword in taken.keywords}
+        named -= {"training", "step_mask"}  # These reach the children by themselves.
         return Signature(named, any(taken.any_keyword for taken in found))
 
     def _takes_many(self) -> bool:
         return True
+
+    def _step_axes(self) -> tuple[int, int]:
+        first = [] if hasattr(self, "time_major") else self.children[:1]
+        return first[0]._step_axes() if first else super()._step_axes()
 
     @staticmethod
     def _taken_by(op: NNOps, kwargs: dict[str, Any]) -> dict[str, Any]:

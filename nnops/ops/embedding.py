@@ -2,18 +2,20 @@
 
 from nnops import backend as K
 from nnops import validate
-from nnops.errors import DTypeError
+from nnops.errors import DTypeError, ShapeError
 from nnops.graph import Tensor, apply
 from nnops.module import Init, NNOps, Regularizer, built_in, check_init, first_input, regularize
 from nnops.ops.dense import Dense
+from nnops.ops.masking import masked
 from nnops.roles import EmbeddingWeight
 
 
-@built_in()
+@built_in(added={"mask_zero": False})
 class Embedding(NNOps):
     """`W[ids]`: integer `[...] -> [..., output_size]`.
 
     An id outside `0 .. input_size - 1` is an error. `.T` gives a score for each id, `X @ W.T`.
+    `mask_zero` starts a step mask that leaves out the id 0.
     """
 
     def __init__(
@@ -23,6 +25,7 @@ class Embedding(NNOps):
         W_init: Init = K.initializers.uniform,
         name: str | None = None,
         *,
+        mask_zero: bool = False,
         W_regularizer: Regularizer = None,
         activity_regularizer: Regularizer = None,
     ) -> None:
@@ -31,6 +34,7 @@ class Embedding(NNOps):
         self.input_size = validate.positive(input_size, "input_size")
         self.output_size = validate.positive(output_size, "output_size")
         self.W_init = check_init(W_init, "W_init")
+        self.mask_zero = validate.flag(mask_zero, "mask_zero")
 
     def _initialize(self) -> None:
         _check_ids(first_input(self))
@@ -39,7 +43,13 @@ class Embedding(NNOps):
 
     def _apply(self, X: Tensor) -> Tensor:
         _check_ids(X)
-        return apply("take", self.W, X, axis=0)  # K.take would count a negative id from the end
+        if self.mask_zero and X.ndim > 2:
+            raise ShapeError.of_op(
+                f"expects ids [batch, time] with mask_zero, got shape {X.shape}; put it in a "
+                "TimeDistributed for nested sequences"
+            )
+        y = apply("take", self.W, X, axis=0)  # K.take would count a negative id from the end
+        return masked(y, K.not_equal(X, 0)) if self.mask_zero and X.ndim == 2 else y
 
     def _transpose(self) -> Dense:
         return Dense(self.input_size, self.W.T, None)
