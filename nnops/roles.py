@@ -70,6 +70,10 @@ class CarriedState(State):
     """What a stateful recurrent op carries from one call to the next."""
 
 
+class SharedState(CarriedState):
+    """Carried state that keeps the rows of a batch in step, so they can only be reset together."""
+
+
 class RandomState(State):
     """A random stream: its seed and its position."""
 

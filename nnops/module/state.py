@@ -7,11 +7,11 @@ from numpy.typing import ArrayLike
 
 from nnops import backend as K
 from nnops.backend.random import stream_start
-from nnops.errors import OutOfRangeError
+from nnops.errors import ArgumentError, OutOfRangeError
 from nnops.graph import Variable
 from nnops.module.op import Op
 from nnops.module.parameters import Config
-from nnops.roles import CarriedState, RandomState, has_roles
+from nnops.roles import CarriedState, RandomState, SharedState, has_roles
 
 
 def own_stream(op: Op, seed: int | None = None) -> Variable:
@@ -27,6 +27,11 @@ def own_stream(op: Op, seed: int | None = None) -> Variable:
 def reset(variables: list[Variable], rows: ArrayLike | None, place: str) -> None:
     """Reset every carried state among `variables`, or none if `rows` does not fit one."""
     states = [variable for variable in variables if has_roles(variable, CarriedState)]
+    if rows is not None and (shared := [s.name for s in states if has_roles(s, SharedState)]):
+        raise ArgumentError(
+            f"{place} can only reset all its rows together, since they share {shared[0]}; "
+            "give each sequence a state of its own with Stream.step"
+        )
     K.set_value(states, [_after_reset(state, rows, place) for state in states])
 
 

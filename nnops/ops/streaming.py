@@ -1,3 +1,167 @@
 """Feeding a model a sequence in chunks."""
 
-__all__: list[str] = []
+import itertools
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from nnops import backend as K
+from nnops import validate
+from nnops.errors import ArgumentError, DTypeError, ShapeError
+from nnops.graph import Spec, Tensor, apply, make_placeholder, rewrite, topological_order
+from nnops.graph.passes.streaming import NotCausal, State, Step, as_step
+from nnops.graph.passes.streaming.flows import joined, resized, steps_of
+from nnops.graph.sizes import Size
+from nnops.graph.spec import BOOL, compatible
+from nnops.graph.traversal import map_tensors, post_order, tensors_in, with_tensors
+from nnops.module import NNOps, built_in, first_input, place, structure, type_name
+from nnops.module.calling import mark_built
+from nnops.module.parameters import create_state
+from nnops.ops.containers import Branch, as_one_op
+from nnops.roles import CarriedState, SharedState
+
+__all__ = ["Stream"]
+
+
+@built_in()
+class Stream(NNOps):
+    """`op`, with the same weights, fed a sequence in chunks of any size along `axis`.
+
+    Each call gives the steps that its chunk completes. Joined, they are what `op` gives for the
+    whole sequence outside training. A result with no time axis, such as a final state, is that of
+    the sequence so far. An op that looks ahead in time is refused.
+
+    `stream(chunk)` carries its state until `reset_states()`. `stream.step` leaves that to you.
+    """
+
+    def __init__(self, op: Branch, axis: int = 1, name: str | None = None) -> None:
+        super().__init__(name)
+        self.op = as_one_op(op)
+        if not validate.is_integer(axis) or axis < 0:
+            raise ArgumentError(f"axis must be the number of the time axis, got {axis!r}")
+        self.axis = int(axis)
+
+    def step(self, chunk: Any, state: Mapping[str, Any] | None = None) -> tuple[Any, Any]:
+        """`(y, state)` for the chunk after `state`, or for a first chunk. Nothing is changed.
+
+        A state is a dict of arrays, so one model can serve any number of sequences.
+        """
+        if not isinstance(state, Mapping | None):
+            raise DTypeError(f"expected the state that step gave, got {type(state).__name__}")
+        return self(chunk, state=dict(state or {}))
+
+    def _takes_many(self) -> bool:
+        return self.op._takes_many()
+
+    def _initialize(self) -> None:
+        step, outputs = self._as_step()
+        mark_built(self, with_tensors(first_input(self), step.chunks), outputs)
+        create_state(self, "started", Spec((None,), BOOL), CarriedState)
+        for name, state in _named(step.states).items():
+            shape = [None if i == state.axis else n for i, n in enumerate(state.old.shape)]
+            spec = Spec(shape, state.old.dtype)
+            create_state(self, name, spec, CarriedState if state.is_per_row else SharedState)
+
+    def _apply(self, X: Any, state: Any = None, step_mask: Any = None) -> Any:
+        if step_mask is not None:
+            raise ArgumentError.of_op("takes no mask; put N.Masking inside the op that it streams")
+        step, layout = self._as_step()
+        new = self._fed(step, X)
+        states = _named(step.states)
+        if state is None:
+            rows = K.shape(tensors_in(X)[0])[int(self.axis == 0)]
+            started = apply("carry", self.started, K.zeros(rows, BOOL), axis=0)
+        else:
+            self._check_state(state, states)
+        for name, s in states.items():  # A first value may take its sizes from earlier states.
+            new = _extended(new, [s.first])
+            if state is None:
+                new[s.old] = self._resumed(self.config[name], s, new[s.first], started)
+            else:
+                new[s.old] = state.get(name, new[s.first])
+        new = _extended(new, [*step.outputs, *(s.new for s in step.states)])
+        y = with_tensors(layout, [new[tensor] for tensor in step.outputs])
+        ends = {name: new[s.new] for name, s in states.items()}
+        if state is not None:
+            return y, ends
+        updates = [(self.started, started | True), *((self.config[k], ends[k]) for k in ends)]
+        return map_tensors(lambda tensor: K.with_updates(tensor, updates), y)
+
+    def _as_step(self) -> tuple[Step, Any]:
+        """The step, and the outputs for a whole sequence, whose nesting it shares."""
+        sizes = {self.axis: Size.unknown(), int(self.axis == 0): Size.unknown()}
+
+        def whole(x: Tensor) -> Tensor:
+            if x.ndim <= max(sizes):
+                raise ShapeError.of_op(
+                    f"expects chunks with a batch axis and time on axis {self.axis}, got {x.shape}"
+                )
+            return make_placeholder(Spec([sizes.get(*n) for n in enumerate(x.shape)], x.dtype))
+
+        inputs = map_tensors(whole, first_input(self))
+        outputs = self.op(inputs, training=False)
+        try:
+            return as_step(tensors_in(inputs), tensors_in(outputs), self.axis), outputs
+        except NotCausal as error:
+            culprit = _op_that_made(error.node, tensors_in(outputs))
+            raise ArgumentError.of_op(f"cannot stream {culprit}: it {error.reason}") from None
+
+    def _fed(self, step: Step, X: Any) -> dict[Tensor, Tensor]:
+        chunks = tensors_in(X)
+        wanted, found = ([x.shape for x in side] for side in (step.chunks, chunks))
+        if len(wanted) != len(found) or not all(map(compatible, wanted, found)):
+            expected, got = (" and ".join(map(str, side)) for side in (wanted, found))
+            raise ShapeError.of_op(f"expects chunks of shape {expected}, got {got}")
+        return {x: K.cast(chunk, x.dtype) for x, chunk in zip(step.chunks, chunks, strict=True)}
+
+    def _check_state(self, given: Any, states: dict[str, State]) -> None:
+        if not isinstance(given, dict) or (given and given.keys() != states.keys()):
+            found = list(given) if isinstance(given, dict) else type(given).__name__
+            raise ArgumentError.of_op(f"expects a state with the keys {list(states)}, got {found}")
+        for name, value in given.items():
+            old = states[name].old
+            if not isinstance(value, Tensor) or not compatible(value.shape, old.shape):
+                raise ShapeError.of_op(f"expects {name} of shape {old.shape}, got {value!r}")
+
+    def _resumed(self, kept: Tensor, state: State, first: Tensor, started: Tensor) -> Tensor:
+        """What the last chunk left, or `first` where none has come yet."""
+        axis = state.axis
+        if state.is_per_row:
+            rows = started[(slice(None), *[None] * (first.ndim - 1 - axis))]
+            return K.where(rows, apply("carry", kept, first, axis=axis), first)
+        # Before the first chunk `kept` is empty, and after it none of `first` is taken.
+        is_new = 1 - K.minimum(K.shape(self.started)[0] * K.shape(started)[0], 1)
+        unused = steps_of(first, axis, 0, K.shape(first)[axis] * is_new)
+        both = joined([unused, K.reshape(kept, resized(first, axis, K.shape(kept)[axis]))], axis)
+        return both if state.old.shape[axis] is None else K.reshape(both, K.shape(first))
+
+
+def _extended(new: dict[Tensor, Tensor], wanted: list[Tensor]) -> dict[Tensor, Tensor]:
+    return rewrite(post_order(wanted, lambda x: () if x in new else x.inputs), given=new)
+
+
+def _named(states: list[State]) -> dict[str, State]:
+    """Files and exported models hold these names, so the order of the states must not change."""
+    seen: Counter[str] = Counter()
+    named = {}
+    for state in states:
+        named[f"{state.kind}_{seen[state.kind]}"] = state
+        seen[state.kind] += 1
+    return named
+
+
+def _op_that_made(node: Tensor, outputs: list[Tensor]) -> str:
+    """The path to the innermost op call that holds `node`."""
+
+    def holds(result: Tensor) -> bool:
+        inputs = set(result.origin.inputs) if result.origin else set()
+        inside = post_order([result], lambda x: () if x in inputs else x.inputs)
+        return node not in inputs and any(x is node for x in inside)
+
+    results = [x for x in topological_order(outputs) if x.origin is not None and holds(x)]
+    calls = dict.fromkeys(x.origin.call for x in reversed(results) if x.origin)
+    ops = [call.op for call in calls]
+    labels = [structure.label(parent, op) for parent, op in itertools.pairwise(ops)]
+    if not labels:
+        return place(ops[0])
+    return f"{'/'.join([ops[0].name, *labels])} ({type_name(ops[-1])})"
