@@ -25,14 +25,19 @@ _FRAMEWORKS = {"tensorflow": None, "torch": "torch"}  # engine -> the extra that
 
 def compile_program(program: Program, engine: str, device: str) -> tuple[str, Executable]:
     """The name of the engine that `engine` means for this program, and the compiled program."""
+    name, device = choose_engine(program, engine, device)
+    return name, _compile(program, name, device)
+
+
+def choose_engine(program: Program, engine: str, device: str) -> tuple[str, str]:
+    """The engine and the device that will run this program."""
     if device == "gpu":
         for name in _able_on_gpu(program) if engine == "auto" else [engine]:
             if _load(name).has_gpu():
-                return name, _compile(program, name, "gpu")
+                return name, "cpu" if name == "exact" and _stays_on_cpu(program) else "gpu"
         reason = f" ({cuda.obstacle()})" if engine == "exact" else ""
         _warn_once(f"a GPU was asked for, but none is usable here{reason}; running on the CPU")
-    name = _choose_for_cpu(program) if engine == "auto" else engine
-    return name, _compile(program, name, "cpu")
+    return _choose_for_cpu(program) if engine == "auto" else engine, "cpu"
 
 
 def kernel_available() -> bool:
@@ -78,6 +83,14 @@ def _choose_for_cpu(program: Program) -> str:
     if _can_run("exact", program) and kernel_available():
         return "exact"
     raise MissingPackageError("this function needs tensorflow: `pip install tensorflow`")
+
+
+def _stays_on_cpu(program: Program) -> bool:
+    """Release 1 ran any dtype on `exact`, without gradients, so that must not be refused."""
+    if (dtype := cuda.refused_dtype(program)) is None or has_gradients(program):
+        return False
+    _warn_once(f"the exact engine computes in float32 on a GPU, got {dtype}; running on the CPU")
+    return True
 
 
 def _able_on_gpu(program: Program) -> Iterator[str]:
