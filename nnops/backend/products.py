@@ -1,5 +1,6 @@
 """Products beyond `matmul`: `einsum`, `tensordot` and attention."""
 
+import functools
 import math
 import re
 from collections import Counter
@@ -8,15 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nnops.backend import elementwise as E
+from nnops.backend import random
 from nnops.backend import reductions as R
 from nnops.backend.shapes import arange, broadcast_to, lookup, reshape, shape, squeeze
-from nnops.errors import ArgumentError, ShapeError
-from nnops.graph import Tensor
+from nnops.errors import ArgumentError, DTypeError, ShapeError
+from nnops.graph import Tensor, apply, as_tensor
 from nnops.graph.compose import cast, matmul, promote, transpose
-from nnops.graph.spec import as_axis, compatible
-from nnops.validate import integer, is_integer
+from nnops.graph.primitives.attention import attend
+from nnops.graph.spec import BOOL, as_axis, compatible
+from nnops.validate import dropout_level, flag, integer, is_integer
 
-__all__ = ["einsum", "tensordot"]
+__all__ = ["einsum", "tensordot", "attention"]
 
 Labels = Sequence[Hashable]
 
@@ -40,6 +44,47 @@ class _Labelled(NamedTuple):
     def summed_to(self, kept: Collection[Hashable]) -> "_Labelled":
         axes = [i for i, label in enumerate(self.labels) if label not in kept]
         return _Labelled(R.sum(self.x, axes), [label for label in self.labels if label in kept])
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any = None,
+    causal: bool = False,
+    *,
+    scale: Any = None,
+    dropout: float = 0.0,
+) -> Tensor:
+    """`softmax(scale * q kᵀ) v` on `[B, heads, T, size]`, or with no heads on `[B, T, size]`.
+
+    A query sees a key where `mask`, which broadcasts to `[B, heads, Tq, Tk]`, is true. With
+    `causal` it sees none after its own step, the last query being at the last key. One that sees
+    nothing gives zeros. `scale` defaults to `1 / sqrt(size)`, and `dropout` acts on the weights.
+    """
+    q, k, v = promote(q, k, v, floats=True)
+    if q.ndim not in (3, 4) or not q.ndim == k.ndim == v.ndim:
+        raise ShapeError(
+            "attention expects q, k and v of shape [batch, heads, time, size], or all with no "
+            f"heads; got {q.shape}, {k.shape} and {v.shape}"
+        )
+    inputs = [
+        q * (E.rsqrt(cast(shape(q)[-1], q.dtype)) if scale is None else cast(scale, q.dtype)),
+        k,
+        v,
+    ]
+    if mask is not None:
+        if (mask := as_tensor(mask)).dtype != BOOL:
+            raise DTypeError(
+                f"attention expects a boolean mask, true where a key is seen; got {mask.dtype}"
+            )
+        inputs.append(mask[(None,) * (q.ndim - mask.ndim)])
+    inputs, causal = [x if q.ndim == 4 else x[:, None] for x in inputs], flag(causal, "causal")
+    y = apply("attention", *inputs, causal=causal)
+    if dropout_level(dropout):
+        drop = functools.partial(random.dropout, level=dropout)
+        y = random.in_training(attend(*inputs, causal=causal, on_weights=drop), y)
+    return y if q.ndim == 4 else y[:, 0]
 
 
 def einsum(subscripts: str, *operands: Any) -> Tensor:

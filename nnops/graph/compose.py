@@ -197,3 +197,8 @@ def _span(entry: slice, length: Any) -> Tensor:
 
     start, stop = bound(entry.start, 0), bound(entry.stop, length)
     return apply("arange", (stop - start + (step - 1)) // step) * step + start
+
+
+def checked(x: Tensor, holds: Tensor, message: str) -> Tensor:
+    """The integers `x`. Computing them raises a `ShapeError` unless all of `holds` is true."""
+    return apply("checked", x, holds, message=message)

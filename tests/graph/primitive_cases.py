@@ -197,6 +197,18 @@ case("matmul of a batch", np.matmul, CUBE, X.T)
 case("matmul broadcast", np.matmul, randn(2, 1, 3, 4), randn(3, 4, 2, seed=1))
 
 
+def attended(q, k, v, mask=True, causal=False):
+    visible = mask & np.tri(3, 5, 2 if causal else 5, bool)
+    weights = np.exp(q @ k.swapaxes(2, 3)) * visible
+    return weights / np.maximum(weights.sum(-1, keepdims=True), 1e-300) @ v
+
+
+QKV = randn(2, 2, 3, 4), randn(2, 2, 5, 4, seed=1), randn(2, 1, 5, 2, seed=2)
+SEEN = np.array([[1, 0, 1, 1, 0], [0, 0, 0, 1, 1]], bool)[:, None, None]
+case("attention", attended, *QKV, causal=False, known_axes=1)
+case("attention causal", functools.partial(attended, causal=True), *QKV, SEEN, causal=True)
+
+
 def windows(x, spans, strides, pads, fill=0.0):
     padded = np.pad(x, [(0, 0), *pads, (0, 0)], constant_values=fill)
     return sliding_window_view(padded, spans, (1, 2))[:, :: strides[0], :: strides[1]]

@@ -210,7 +210,7 @@ def _checked_by_take(x: Tensor, holds: Tensor, *, message: str) -> Tensor:
 define(
     "checked",
     _checked,
-    attrs={"message": lambda text: isinstance(text, str) and text.isprintable()},
+    attrs={"message": lambda text: isinstance(text, str)},
     rows=elementwise.rows,
     decompose=_checked_by_take,
 )
