@@ -17,7 +17,8 @@ from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph import Tensor, apply, as_tensor, constant_value, items
 from nnops.graph.compose import as_float, cast
 from nnops.graph.geometry import GATES
-from nnops.graph.spec import INT64, compatible
+from nnops.graph.primitives.masked import real_steps, take_steps
+from nnops.graph.spec import BOOL, INT64, compatible
 from nnops.validate import dropout_level, positive
 
 __all__ = ["cudnn_rnn", "reverse_sequence"]
@@ -104,9 +105,15 @@ class StackedRNN:
         dropout: float,
         training: bool | None = None,
         flat: Tensor | None = None,
+        *,
+        step_mask: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
-        """`(y, h[, c])`. `flat` is the vector that `weights` and `biases` were cut from, if any."""
+        """`(y, h[, c])`. `flat` is the vector that `weights` and `biases` were cut from, if any.
+
+        A `step_mask` takes the place of `lengths`.
+        """
         extra = [] if lengths is None else [checked_lengths(lengths, x)]
+        extra = extra if step_mask is None else [step_mask]
         if self.skip_input:
             weights, flat = self._with_identity_inputs(weights), None
         flat = params_to_cudnn(weights, biases) if flat is None else flat
@@ -129,7 +136,8 @@ class StackedRNN:
 
     def _primitive(self, layers: int, *inputs: Tensor) -> list[Tensor]:
         sizes = {"units": self.units, "layers": layers, "bidirectional": self.bidirectional}
-        return items(apply("rnn", *inputs, mode=self.mode, **sizes))
+        primitive = "masked_rnn" if inputs[-1].dtype == BOOL else "rnn"
+        return items(apply(primitive, *inputs, mode=self.mode, **sizes))
 
     def _with_identity_inputs(self, weights: Sequence[Tensor]) -> list[Tensor]:
         """A product with the identity is exact, so no engine needs to know of `skip_input`."""
@@ -154,6 +162,13 @@ def checked_lengths(lengths: Any, x: Tensor) -> Tensor:
                 f"expects lengths from 0 to {time}, got {values.min()} to {values.max()}"
             )
     return lengths
+
+
+def reverse_real(x: Tensor, step_mask: Tensor) -> Tensor:
+    """`x [B, T, ...]` with each row's real steps reversed, and its masked ones where they were."""
+    order, places, counts = real_steps(step_mask)
+    mirrored = where(step_mask, counts[:, None] - 1 - places, places)
+    return take_steps(x, take_steps(order, mirrored))
 
 
 def reverse_sequence(x: Any, lengths: Any = None) -> Tensor:

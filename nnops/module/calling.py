@@ -12,7 +12,7 @@ from nnops.graph import Tensor, Variable, apply, make_placeholder
 from nnops.graph.mode import changed, context, pin, pinned_mode
 from nnops.graph.traversal import map_tensors, tensors_in
 from nnops.graph.variable import next_serial
-from nnops.module import masks, structure
+from nnops.module import cautions, masks, structure
 from nnops.module.functions import function_name
 from nnops.module.mask_tracking import masks_of
 from nnops.module.op import Op, place, type_name
@@ -178,6 +178,7 @@ def evaluate(
                 record.input = None  # Nothing was made for this input, so the next one counts.
             raise
         outputs = masks.handed_on(op, args[0], outputs, frame)
+        cautions.check_state_after_window(op, args[0])
         if record.output is None:
             record.output = stand_ins(outputs)
         if runs_user_code(op) and not context().is_trial:

@@ -21,7 +21,7 @@ _SAME_VALUES = ("identity", "update", "cast", "stop_gradient")
 _REARRANGING = ("reshape", "index", "transpose", "concatenate", "pad")
 # A result of these that lacks the time axis sums it up, and needs no mask.
 _REDUCING = ("sum", "max", "min", "argmax", "matmul")
-_RECURRING = ("attention", "rnn", "scan")
+_RECURRING = ("attention", "rnn", "masked_rnn", "scan")
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,7 +133,7 @@ def _regained(lost: Lost, node: Tensor) -> Mask | Lost:
 
 def _reorders(node: Tensor) -> bool:
     steps = [entry[2] or 1 for entry in node.attrs.get("entries", ()) if isinstance(entry, tuple)]
-    return node.primitive in ("take", "sort") or min(steps, default=1) < 0
+    return node.primitive in ("take", "argsort") or min(steps, default=1) < 0
 
 
 def _placed(mask: Mask, axes: tuple[int, ...]) -> Mask:

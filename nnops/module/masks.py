@@ -80,6 +80,13 @@ def lengths_mask(lengths: Any, batch: Any, time: Any) -> Tensor:
     return K.arange(time) < K.reshape(ends, (batch, 1))
 
 
+def within_lengths(mask: Tensor | None, lengths: Any) -> Tensor | None:
+    """For a call that has both a mask and `lengths`: the steps that are real by both."""
+    if mask is None or lengths is None:
+        return mask
+    return mask & lengths_mask(lengths, *K.shape(mask))
+
+
 def with_mask(x: Tensor, mask: Any, axes: tuple[int, ...] = (0, 1), lengths: Any = None) -> Tensor:
     """`x` with `mask`, or with none, in place of its own. No trace keeps this; `Masking` does."""
     rows = [m for m in masks_of(x) if isinstance(m, Mask) and len(m.axes) == 1]
@@ -125,10 +132,7 @@ def _started(op: Op, X: Any, given: Any, lengths: Any) -> Any:
         )
 
     def masked(x: Tensor, mask: Any) -> Tensor:
-        real = checked_mask(mask, x, axes)
-        if lengths is not None:
-            real &= lengths_mask(lengths, *K.shape(real))
-        return with_mask(x, real, axes, lengths)
+        return with_mask(x, within_lengths(checked_mask(mask, x, axes), lengths), axes, lengths)
 
     pairs = zip(inputs, each, strict=True)
     return with_tensors(X, [x if mask is None else masked(x, mask) for x, mask in pairs])

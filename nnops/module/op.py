@@ -38,11 +38,13 @@ class Record:
     compiled: list[Any] = field(default_factory=list)
     past_calls: dict[str, Any] = field(default_factory=dict)
     transposed: Any = None
+    has_warned: bool = False  # see `cautions.py`
     revision: int = 0
     serial: int = field(default_factory=next_serial)
 
     def __getstate__(self) -> dict[str, Any]:
         caches: dict[str, Any] = {"compiled": [], "past_calls": {}}
+        caches["has_warned"] = False
         return vars(self) | caches | {"activity": None, "transposed": None, "serial": -1}
 
 

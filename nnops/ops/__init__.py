@@ -4,6 +4,7 @@
 
 from nnops.module import Lambda, NNOps, add_trainable_weights, from_config
 from nnops.ops import attention, cells, crf, merging, scaling, streaming
+from nnops.ops.activations import PReLU
 from nnops.ops.attention import *
 from nnops.ops.branches import Parallel, Residual, Switcher
 from nnops.ops.cells import *
@@ -16,9 +17,9 @@ from nnops.ops.masking import Masking, Unmask, mask_of
 from nnops.ops.merging import *
 from nnops.ops.model import Model
 from nnops.ops.noise import Dropout, Noise
-from nnops.ops.normalization import BatchNorm, LayerNorm
+from nnops.ops.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from nnops.ops.recurrent import GRU, LSTM, CudnnRNN
-from nnops.ops.sampling import Pool, Upsample
+from nnops.ops.sampling import GlobalPool, Pool, Upsample
 from nnops.ops.scaling import *
 from nnops.ops.shaping import Dimshuffle, Flatten, Reshape, Squeeze
 from nnops.ops.streaming import *
@@ -36,11 +37,15 @@ __all__ = [
     "TransposeConv",
     "BatchNorm",
     "LayerNorm",
+    "GroupNorm",
+    "RMSNorm",
+    "PReLU",
     "CudnnRNN",
     "LSTM",
     "GRU",
     # Without
     "Pool",
+    "GlobalPool",
     "Upsample",
     "Dropout",
     "Noise",

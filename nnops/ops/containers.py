@@ -5,8 +5,18 @@ from typing import Any
 
 from nnops import validate
 from nnops.errors import DTypeError
+from nnops.graph import Tensor
 from nnops.graph.traversal import map_tensors
-from nnops.module import NNOps, OpLike, OutputLayout, as_op, built_in, structure, type_name
+from nnops.module import (
+    NNOps,
+    OpLike,
+    OutputLayout,
+    as_op,
+    built_in,
+    cautions,
+    structure,
+    type_name,
+)
 from nnops.module.signature import Signature
 
 Branch = OpLike | list[Any] | tuple[Any, ...]  # a list stands for a `Sequence`
@@ -34,8 +44,14 @@ class Container(NNOps):
     def _taken_by(op: NNOps, kwargs: dict[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in kwargs.items() if op._keywords().accepts(key)}
 
-    def _run(self, op: NNOps, X: Any, kwargs: dict[str, Any]) -> Any:
-        return op(X, **self._taken_by(op, kwargs))
+    def _run(
+        self, op: NNOps, X: Any, kwargs: dict[str, Any], step_mask: Tensor | None = None
+    ) -> Any:
+        taken = self._taken_by(op, kwargs)
+        y = op(X, **taken) if step_mask is None else op(X, **taken, step_mask=step_mask)
+        if kwargs.get("lengths") is not None and "lengths" not in taken:
+            cautions.check_lengths_passed_over(op, X, y)
+        return y
 
 
 def as_ops(ops: Iterable[OpLike] | OpLike) -> tuple[NNOps, ...]:

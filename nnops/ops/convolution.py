@@ -6,8 +6,8 @@ import numpy as np
 
 from nnops import backend as K
 from nnops import validate
-from nnops.backend.windows import CONV_PADS, Sizes, per_axis
-from nnops.errors import ArgumentError
+from nnops.backend.windows import CONV_PADS, Padding, Sizes, as_padding, pad_widths, per_axis
+from nnops.errors import ArgumentError, ShapeError, UnsupportedError
 from nnops.graph import Tensor, geometry
 from nnops.module import (
     Activation,
@@ -18,25 +18,31 @@ from nnops.module import (
     built_in,
     check_init,
     first_input,
+    place,
     regularize,
 )
 from nnops.ops.inputs import check_input, input_features
+from nnops.ops.masked_windows import own_same_padding, stretched_mask, window_mask
+from nnops.ops.masking import masked
 from nnops.roles import Bias, ConvKernel
 
 
 class _Convolution(NNOps):
+    pad: Any
+
     def __init__(
         self,
         num_filters: int,
         filter_size: Sizes,
         strides: Sizes = 1,
-        pad: str = "valid",
+        pad: Padding = "valid",
         dilation: Sizes = 1,
         activation: Activation = None,
         W_init: Init = K.initializers.glorot_uniform,
         b_init: Init | None = 0.0,
         name: str | None = None,
         *,
+        groups: int = 1,
         W_regularizer: Regularizer = None,
         b_regularizer: Regularizer = None,
         activity_regularizer: Regularizer = None,
@@ -47,7 +53,10 @@ class _Convolution(NNOps):
         self.filter_size = validate.spatial_sizes(filter_size, "filter_size")
         self.strides = validate.spatial_sizes(strides, "strides")
         self.dilation = validate.spatial_sizes(dilation, "dilation")
-        self.pad = validate.one_of(pad, CONV_PADS, "pad")
+        self.pad = as_padding(pad)
+        self.groups = validate.positive(groups, "groups")
+        if self.num_filters % self.groups:
+            raise ArgumentError(f"groups={groups} must divide num_filters, got {num_filters}")
         self.W_init = check_init(W_init, "W_init")
         self.b_init = check_init(b_init, "b_init", optional=True)
         self.activation = as_activation(activation)
@@ -61,8 +70,13 @@ class _Convolution(NNOps):
         if self.b_init is not None:
             self.config.create_params(self.b_init, (self.num_filters,), "b", roles=Bias)
 
-    def _finish(self, y: Tensor) -> Tensor:
-        return self.activation(y + self.b if "b" in self.config else y)
+    def _finish(self, y: Tensor, step_mask: Tensor | None) -> Tensor:
+        y = y + self.b if "b" in self.config else y
+        if step_mask is None:
+            return self.activation(y)
+        if isinstance(self.activation, NNOps):  # It may need the mask itself.
+            return self.activation(y, step_mask=step_mask)
+        return masked(self.activation(y), step_mask)
 
     def _tied(self, cls: type["_Convolution"], **options: Any) -> NNOps:
         windows = (self.filter_size, self.strides, self.pad, self.dilation)
@@ -70,22 +84,39 @@ class _Convolution(NNOps):
         return cls(input_features(self), *windows, self.activation, self.W, b_init, **options)
 
 
-@built_in()
+@built_in(added={"groups": 1})
 class Conv(_Convolution):
     """`activation(K.conv(X, W) + b)`: `[B, *space, in] -> [B, *space', num_filters]`.
 
-    The input's rank makes it 1-D or 2-D. `W` is `[*filter_size, in, num_filters]`. `pad` is
-    `"valid"`, `"same"` or, in 1-D, `"causal"`. `b_init=None` means no bias.
+    The input's rank makes it 1-D or 2-D. `W` is `[*filter_size, in / groups, num_filters]`. `pad`
+    is `"valid"`, `"same"`, in 1-D `"causal"`, or widths as in `K.conv`. `b_init=None` means no
+    bias.
     """
 
     def _initialize(self) -> None:
-        self._create((input_features(self), self.num_filters))
+        if (channels := input_features(self)) % self.groups:
+            raise ShapeError.of_op(
+                f"expects channels that groups={self.groups} divides, got shape {self.input_shape}"
+            )
+        self._create((channels // self.groups, self.num_filters))
 
-    def _apply(self, X: Tensor) -> Tensor:
-        check_input(X, self.W.ndim, self.W.shape[-2])
-        return self._finish(K.conv(X, self.W, self.strides, self.pad, self.dilation))
+    def _apply(self, X: Tensor, *, step_mask: Tensor | None = None) -> Tensor:
+        check_input(X, self.W.ndim, self.W.shape[-2] * self.groups)
+        options = (self.W, self.strides, self.pad, self.dilation, self.groups)
+        if step_mask is None:
+            return self._finish(K.conv(X, *options), None)
+        span = geometry.dilated(self.W.shape[0], self._per_axis("dilation")[0])
+        stride = self._per_axis("strides")[0]
+        if self.pad == "same" and stride > 1:
+            y = K.conv(own_same_padding([X], step_mask, span, stride)[0], *options)[:, :-1]
+        else:
+            y = K.conv(X, *options)
+        pad = self.pad if isinstance(self.pad, str) else pad_widths(self.pad, X)[0]
+        return self._finish(y, window_mask(step_mask, span, stride, pad))
 
     def _transpose(self) -> NNOps:
+        if self.groups > 1 or not isinstance(self.pad, str):
+            raise UnsupportedError(f"{place(self)} has no transpose with groups or pad widths")
         # Strides drop a remainder. Putting it back returns the size that this op was built for.
         extras = []
         axes = map(self._per_axis, ("filter_size", "strides", "dilation"))
@@ -121,7 +152,7 @@ class TransposeConv(_Convolution):
         b_regularizer: Regularizer = None,
         activity_regularizer: Regularizer = None,
     ) -> None:
-        windows = (filter_size, strides, pad, dilation)
+        windows = (filter_size, strides, validate.one_of(pad, CONV_PADS, "pad"), dilation)
         super().__init__(num_filters, *windows, activation, W_init, b_init, name)
         regularize(self, W=W_regularizer, b=b_regularizer, activity=activity_regularizer)
         self.output_padding = output_padding
@@ -133,11 +164,12 @@ class TransposeConv(_Convolution):
     def _initialize(self) -> None:
         self._create((self.num_filters, input_features(self)))
 
-    def _apply(self, X: Tensor) -> Tensor:
+    def _apply(self, X: Tensor, *, step_mask: Tensor | None = None) -> Tensor:
         check_input(X, self.W.ndim, self.W.shape[-1])
-        return self._finish(
-            K.conv_transpose(X, self.W, self.strides, self.pad, self.dilation, self.output_padding)
-        )
+        y = K.conv_transpose(X, self.W, self.strides, self.pad, self.dilation, self.output_padding)
+        if step_mask is not None:
+            step_mask = stretched_mask(step_mask, self._per_axis("strides")[0], y)
+        return self._finish(y, step_mask)
 
     def _transpose(self) -> NNOps:
         return self._tied(Conv)

@@ -1,7 +1,8 @@
 """Ops that standardise their input, then scale and shift it."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from nnops import backend as K
@@ -23,6 +24,7 @@ from nnops.module import (
     first_input,
     regularize,
 )
+from nnops.module.mask_tracking import Mask, masks_of
 from nnops.ops.inputs import check_input
 
 
@@ -43,10 +45,20 @@ class _Normalization(NNOps):
 
     def _parameter_axes(self, rank: int) -> tuple[int, ...]:
         """The axes of the input along which the parameters vary."""
-        raise NotImplementedError
+        return as_axes(self.axes, rank)
+
+    def _reduced_axes(self, rank: int) -> tuple[int, ...]:
+        """Those over which the statistics are taken."""
+        return self._parameter_axes(rank)
+
+    def _needs_mask(self, rank: int, time_axis: int) -> bool:
+        return time_axis == 1 and rank > 1 and not {0, 1}.isdisjoint(self._reduced_axes(rank))
 
     def _sizes(self, shape: Shape) -> tuple[Any, ...]:
         return tuple(shape[axis] for axis in self._parameter_axes(len(shape)))
+
+    def _initialize(self) -> None:
+        self._create(roles.NormScale, roles.NormShift)
 
     def _create(self, scale: type[roles.Role], shift: type[roles.Role]) -> None:
         for name, init, role in ("gamma", self.gamma_init, scale), ("beta", self.beta_init, shift):
@@ -82,14 +94,33 @@ class _Normalization(NNOps):
         inits = {"gamma_init": 1.0, "beta_init": 0.0}
         fresh = {key: None if getattr(self, key) is None else new for key, new in inits.items()}
         unnamed = dict.fromkeys(("name", "W_regularizer", "b_regularizer", "activity_regularizer"))
-        return self._from_arguments(arguments_of(self) | fresh | unnamed)
+        changes = fresh | unnamed
+        return self._from_arguments({k: changes.get(k, v) for k, v in arguments_of(self).items()})
 
 
-def _moments(X: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
+def _real(X: Tensor, axes: Collection[int], step_mask: Tensor | None) -> Tensor | None:
+    """Which elements count in statistics over `axes`, wherever `X` has its steps or rows."""
+    found = {mask.axes: mask for mask in masks_of(X) if isinstance(mask, Mask)}
+    found |= {} if step_mask is None else {(0, 1): Mask(step_mask)}
+    parts = [mask.spread(X.ndim) for own, mask in found.items() if set(own).intersection(axes)]
+    return functools.reduce(K.logical_and, parts) if parts else None
+
+
+def _count(X: Tensor, axes: tuple[int, ...], real: Tensor | None) -> Tensor:
+    """The number of elements in each statistic, or 1 where there is none."""
+    if real is None:
+        return K.cast(K.maximum(math.prod(K.shape(X)[axis] for axis in axes), 1), X.dtype)
+    sizes = [K.shape(X if axis in axes else real)[axis] for axis in range(X.ndim)]
+    return K.maximum(K.sum(K.broadcast_to(K.cast(real, X.dtype), sizes), axes, keepdims=True), 1)
+
+
+def _moments(
+    X: Tensor, axes: tuple[int, ...], real: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
     """The mean, `X` less that, and the variance. With no elements they are zero, not NaN."""
-    count = K.cast(K.maximum(math.prod(K.shape(X)[axis] for axis in axes), 1), X.dtype)
+    count = _count(X, axes, real)
     mean = K.sum(X, axes, keepdims=True) / count
-    centred = X - mean
+    centred = X - mean if real is None else K.where(real, X - mean, 0)
     return mean, centred, K.sum(centred * centred, axes, keepdims=True) / count
 
 
@@ -138,18 +169,21 @@ class BatchNorm(_Normalization):
         self.config.create_params(0.0, shape, "moving_mean", roles=roles.BatchNormMean)
         self.config.create_params(1.0, shape, "moving_variance", roles=roles.BatchNormVariance)
 
-    def _apply(self, X: Tensor) -> Tensor:
-        X = self._checked(X)
+    def _apply(self, X: Tensor, *, step_mask: Tensor | None = None) -> Tensor:
+        X, real = self._checked(X), _real(X, self._reduced_axes(X.ndim), step_mask)
         y = self._standardized(
             X - self._spread("moving_mean", X), self._spread("moving_variance", X)
         )
         if pinned_mode() is None or self.trainable:  # Unpinned, compiling looks at the frozen flag.
-            y = K.in_training(self._on_batch(X), y)
+            y = K.in_training(self._on_batch(X, real), y)
         return self.activation(y)
 
-    def _on_batch(self, X: Tensor) -> Tensor:
-        mean, centred, variance = _moments(X, self._reduced_axes(X.ndim))
+    def _on_batch(self, X: Tensor, real: Tensor | None) -> Tensor:
+        axes = self._reduced_axes(X.ndim)
+        mean, centred, variance = _moments(X, axes, real)
         has_rows = K.greater(math.prod(K.shape(X)), 0)
+        if real is not None:
+            has_rows &= K.any(real, axes)
         updates = []
         for average, batch in (self.moving_mean, mean), (self.moving_variance, variance):
             moved = average + (K.reshape(batch, average.shape) - average) * (1 - self.momentum)
@@ -183,12 +217,90 @@ class LayerNorm(_Normalization):
         self.axes = validate.axes(axes, "axes")
         self._configure(activation, epsilon, gamma_init, beta_init)
 
+    def _apply(self, X: Tensor, *, step_mask: Tensor | None = None) -> Tensor:
+        axes = self._reduced_axes(X.ndim)
+        _, centred, variance = _moments(self._checked(X), axes, _real(X, axes, step_mask))
+        return self.activation(self._standardized(centred, variance))
+
+
+@built_in()
+class RMSNorm(_Normalization):
+    """`activation(X * (gamma / sqrt(mean(X**2) + epsilon)))`, with the mean over `axes`."""
+
+    def __init__(
+        self,
+        axes: int | Sequence[int] = -1,
+        activation: Activation = None,
+        epsilon: float = 1e-6,
+        gamma_init: Init | None = 1.0,
+        name: str | None = None,
+        *,
+        W_regularizer: Regularizer = None,
+        activity_regularizer: Regularizer = None,
+    ) -> None:
+        super().__init__(name)
+        regularize(self, W=W_regularizer, activity=activity_regularizer)
+        self.axes = validate.axes(axes, "axes")
+        self._configure(activation, epsilon, gamma_init, None)
+
+    def _apply(self, X: Tensor, *, step_mask: Tensor | None = None) -> Tensor:
+        axes = self._reduced_axes(X.ndim)
+        X, real = self._checked(X), _real(X, axes, step_mask)
+        square = K.sum(X * X, axes, keepdims=True) / _count(X, axes, real)
+        return self.activation(self._standardized(X, square))
+
+
+@built_in()
+class GroupNorm(_Normalization):
+    """As `LayerNorm`, over all of a sample's spatial axes and each of `groups` runs of channels.
+
+    `gamma` and `beta` have an entry for each channel. `groups=-1` gives each channel a group of
+    its own, which is instance normalisation.
+    """
+
+    def __init__(
+        self,
+        groups: int = 32,
+        activation: Activation = None,
+        epsilon: float = 1e-3,
+        gamma_init: Init | None = 1.0,
+        beta_init: Init | None = 0.0,
+        name: str | None = None,
+        *,
+        W_regularizer: Regularizer = None,
+        b_regularizer: Regularizer = None,
+        activity_regularizer: Regularizer = None,
+    ) -> None:
+        super().__init__(name)
+        regularize(self, W=W_regularizer, b=b_regularizer, activity=activity_regularizer)
+        is_each = validate.is_integer(groups) and groups == -1
+        self.groups = -1 if is_each else validate.positive(groups, "groups")
+        self._configure(activation, epsilon, gamma_init, beta_init)
+
     def _parameter_axes(self, rank: int) -> tuple[int, ...]:
-        return as_axes(self.axes, rank)
+        return (rank - 1,)
+
+    def _reduced_axes(self, rank: int) -> tuple[int, ...]:
+        return tuple(range(1, rank - 1))  # and a group's channels
 
     def _initialize(self) -> None:
-        self._create(roles.NormScale, roles.NormShift)
+        self._group_count(first_input(self))
+        super()._initialize()
 
-    def _apply(self, X: Tensor) -> Tensor:
-        _, centred, variance = _moments(self._checked(X), self._parameter_axes(X.ndim))
-        return self.activation(self._standardized(centred, variance))
+    def _group_count(self, X: Tensor) -> int:
+        if X.ndim < 2 or not (channels := X.shape[-1]) or channels % self.groups:
+            raise ShapeError.of_op(
+                f"expects [batch, ..., channels] with a known number of channels that groups="
+                f"{self.groups} divides, got shape {X.shape}"
+            )
+        return channels if self.groups == -1 else self.groups
+
+    def _apply(self, X: Tensor, *, step_mask: Tensor | None = None) -> Tensor:
+        real = _real(X, self._reduced_axes(X.ndim), step_mask)
+        X = self._checked(X)
+        groups, (*outer, channels) = self._group_count(X), K.shape(X)
+        grouped = K.reshape(X, (*outer, groups, channels // groups))
+        axes = (*self._reduced_axes(X.ndim), X.ndim)
+        _, centred, variance = _moments(grouped, axes, None if real is None else real[..., None])
+        variance = K.repeat(variance[..., 0], channels // groups, axis=-1)
+        return self.activation(self._standardized(K.reshape(centred, K.shape(X)), variance))

@@ -5,7 +5,7 @@ from typing import Any
 from nnops import backend as K
 from nnops import validate
 from nnops.backend import rnn_params
-from nnops.backend.rnn import StackedRNN
+from nnops.backend.rnn import StackedRNN, reverse_real
 from nnops.errors import ArgumentError
 from nnops.graph import Spec, Tensor, Variable, apply
 from nnops.graph.arguments import defaults
@@ -20,6 +20,7 @@ from nnops.module import (
     check_init,
     regularize,
 )
+from nnops.module.masks import within_lengths
 from nnops.module.parameters import create_state
 from nnops.module.registry import is_built_in
 from nnops.module.state import own_stream
@@ -33,7 +34,7 @@ _MAX_LAYERS = 1024
 class CudnnRNN(NNOps):
     """A stacked LSTM, GRU or plain RNN: `[B, T, I] -> [B, T, dirs*H]`.
 
-    Called as `rnn(X, h0=None, c0=None, lengths=None, training=None)`. States are
+    Called as `rnn(X, h0=None, c0=None, lengths=None, step_mask=None, training=None)`. States are
     `[layers*dirs, B, H]`; a number, `[B, H]` or a batch of 1 is broadcast. A call's state wins
     over the carried one (`stateful`), which wins over the learned one (`h0_init`, `c0_init`).
 
@@ -136,19 +137,29 @@ class CudnnRNN(NNOps):
         if self.stateful and (self.h0_init is not None or self.c0_init is not None):
             create_state(self, "carried_rows", Spec((None,), BOOL), CarriedState)
 
-    def _apply(self, X: Tensor, h0: Any = None, c0: Any = None, lengths: Any = None) -> Any:
+    def _apply(
+        self,
+        X: Tensor,
+        h0: Any = None,
+        c0: Any = None,
+        lengths: Any = None,
+        *,
+        step_mask: Tensor | None = None,
+    ) -> Any:
         weights, width = self.weights, input_features(self)
         check_input(X, rank=3, features=width)
         x = K.cast(K.swapaxes(X, 0, 1) if self.time_major else X, weights[0].dtype)
         x = x if x.shape[2] else K.reshape(x, (*K.shape(x)[:2], width))
-        x = K.reverse_sequence(x, lengths) if self.go_backwards else x
+        real = within_lengths(step_mask, lengths)
+        if self.go_backwards:
+            x = K.reverse_sequence(x, lengths) if real is None else reverse_real(x, real)
 
         stack = StackedRNN(
             self.rnn_mode, self.num_units, self.num_layers, self.is_bidirectional, self.skip_input
         )
         biases = self.biases or [K.zeros(self.num_units, x.dtype)] * len(self._slots()[1])
         first = self._first_states(stack, x, h0, c0)
-        y, *last = stack.run(x, weights, biases, first, lengths, self.dropout)
+        y, *last = stack.run(x, weights, biases, first, lengths, self.dropout, step_mask=real)
 
         if not self.return_sequences:
             y = K.concatenate([last[0][i] for i in range(-stack.directions, 0)], axis=-1)

@@ -5,11 +5,12 @@ from typing import Any
 
 from nnops import backend as K
 from nnops import validate
+from nnops.backend.rnn import reverse_real
 from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph import Tensor, as_tensor
 from nnops.graph.spec import compatible
 from nnops.graph.traversal import map_tensors, tensors_in
-from nnops.module import OutputLayout, arguments_of, built_in, structure, type_name
+from nnops.module import OutputLayout, arguments_of, built_in, masks, structure, type_name
 from nnops.module.registry import is_built_in
 from nnops.module.signature import BATCH_KEYWORDS, DATA_KEYWORDS, Signature
 from nnops.ops.branches import checked_merge, merge
@@ -72,7 +73,7 @@ class TimeDistributed(Container):
 class Bidirectional(Container):
     """`op` on the sequence, and a copy with its own weights on the reversed sequence, merged.
 
-    The two are `forward` and `backward`. The reversing is done here, within each row's `lengths`,
+    The two are `forward` and `backward`. The reversing is done here, over each row's real steps,
     so a `backward` op that you supply runs in the same direction as `op`. `merge_mode` is as
     `Parallel`'s. Given and returned states are `[layers*2, B, H]`, by layer and then direction.
     `time_major` is by default that of the RNNs inside.
@@ -114,22 +115,28 @@ class Bidirectional(Container):
     def _output_layout(self) -> OutputLayout:
         return OutputLayout(states=self.forward._output_layout().states)
 
-    def _apply(self, X: Tensor, **kwargs: Any) -> Any:
+    def _apply(self, X: Tensor, *, step_mask: Tensor | None = None, **kwargs: Any) -> Any:
         check_input(X, rank=3)
         lengths = kwargs.get("lengths")
-        ahead = self._one_way(0, X, kwargs)
-        behind = self._one_way(1, self._reversed(X, lengths), kwargs)
+        real = masks.within_lengths(step_mask, lengths)
+        ahead = self._one_way(0, X, real, kwargs)
+        behind = self._one_way(1, self._reversed(X, lengths, real), real, kwargs)
         if len(ahead) != len(behind):
             raise DTypeError.of_op(
                 f"needs as many results each way, got {len(ahead)} and {len(behind)}"
             )
         if behind[0].ndim == 3:
-            behind[0] = self._reversed(behind[0], lengths)
+            own = masks.needed_mask(behind[0], self._step_axes())
+            behind[0] = self._reversed(behind[0], lengths, own)
+            if own is not None:
+                behind[0] = masks.with_mask(behind[0], own, self._step_axes())
         y = merge([ahead[0], behind[0]], self.merge_mode)
         states = [_interleaved(*pair) for pair in zip(ahead[1:], behind[1:], strict=True)]
         return (*tensors_in(y), *states) if states else y
 
-    def _one_way(self, direction: int, X: Tensor, kwargs: dict[str, Any]) -> list[Tensor]:
+    def _one_way(
+        self, direction: int, X: Tensor, step_mask: Tensor | None, kwargs: dict[str, Any]
+    ) -> list[Tensor]:
         own = dict(kwargs)
         for name in ("h0", "c0"):
             if isinstance(state := kwargs.get(name), Tensor) and state.ndim == 3:
@@ -138,12 +145,14 @@ class Bidirectional(Container):
                         f"expects {name} of shape [layers*2, batch, units], got {state.shape}"
                     )
                 own[name] = state[direction::2]
-        return tensors_in(self._run(self.backward if direction else self.forward, X, own))
+        return tensors_in(
+            self._run(self.backward if direction else self.forward, X, own, step_mask)
+        )
 
-    def _reversed(self, x: Tensor, lengths: Any) -> Tensor:
-        if not self.time_major:
-            return K.reverse_sequence(x, lengths)
-        return K.swapaxes(K.reverse_sequence(K.swapaxes(x, 0, 1), lengths), 0, 1)
+    def _reversed(self, x: Tensor, lengths: Any, step_mask: Tensor | None) -> Tensor:
+        x = K.swapaxes(x, 0, 1) if self.time_major else x
+        x = K.reverse_sequence(x, lengths) if step_mask is None else reverse_real(x, step_mask)
+        return K.swapaxes(x, 0, 1) if self.time_major else x
 
 
 def _interleaved(forward: Tensor, backward: Tensor) -> Tensor:

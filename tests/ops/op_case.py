@@ -22,6 +22,7 @@ class Case:
     batch_axis: int = 0  # of the input
     result_axes: tuple[int, ...] = ()  # each result's batch axis, if not 0
     random: bool = False  # in training
+    ignores_masks: bool = False  # it has a time axis, but its code is outside the padding contract
 
     def input(self, seed=0, shape=None):
         rng, shape = np.random.default_rng(seed), self.shape if shape is None else shape

@@ -1,0 +1,56 @@
+"""Activations that have parameters."""
+
+from collections.abc import Sequence
+
+from nnops import backend as K
+from nnops import validate
+from nnops.errors import ShapeError
+from nnops.graph import Tensor
+from nnops.graph.spec import as_axes
+from nnops.module import Init, NNOps, built_in, check_init, first_input
+from nnops.ops.inputs import check_input
+from nnops.roles import Parameter
+
+
+@built_in()
+class PReLU(NNOps):
+    """`X` where it is positive and `alpha * X` elsewhere, with `alpha` learned.
+
+    One slope serves the whole batch and all of `shared_axes`. `"auto"` is every axis but the last,
+    which gives a slope for each channel.
+    """
+
+    def __init__(
+        self,
+        alpha_init: Init = 0.25,
+        shared_axes: int | Sequence[int] | str = "auto",
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name)
+        self.alpha_init = check_init(alpha_init, "alpha_init")
+        is_plain = isinstance(shared_axes, str | list | tuple) and shared_axes in ("auto", (), [])
+        self.shared_axes = shared_axes if is_plain else validate.axes(shared_axes, "shared_axes")
+
+    def _initialize(self) -> None:
+        check_input(first_input(self))
+        shape = list(self.input_shape[-1:] if len(self.input_shape) > 1 else ())
+        if self.shared_axes != "auto":
+            shared = as_axes(self.shared_axes, len(self.input_shape))
+            shape = [1 if i in shared else n for i, n in enumerate(self.input_shape)][1:]
+        self.config.create_params(self.alpha_init, shape, "alpha", roles=Parameter)
+
+    def _apply(self, X: Tensor) -> Tensor:
+        wanted = (1,) * (X.ndim - self.alpha.ndim) + self.alpha.shape
+        if X.ndim <= self.alpha.ndim or any(
+            n != 1 and size not in (n, None) for n, size in zip(wanted, X.shape, strict=True)
+        ):
+            raise ShapeError.of_op(
+                f"has slopes of shape {self.alpha.shape} for the last axes, got shape {X.shape}"
+            )
+        sizes = [size if n == 1 else n for n, size in zip(wanted, K.shape(X), strict=True)]
+        if any(n != 1 and size is None for n, size in zip(wanted, X.shape, strict=True)):
+            X = K.reshape(X, sizes)  # An unknown size must not broadcast against the slopes.
+        return K.where(X > 0, X, self.alpha * X)
+
+    def _transpose(self) -> "PReLU":
+        return PReLU(shared_axes=self.shared_axes)
