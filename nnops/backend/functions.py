@@ -99,6 +99,9 @@ class Function:
     def _program_to_run(self) -> Program:
         return self.program()
 
+    def _engine_to_run(self) -> str:
+        return self._engine or settings.current().engine
+
     def _mode(self) -> bool:
         return is_training() if self.training is None else self.training
 
@@ -109,8 +112,8 @@ class Function:
             return compiled
         with _compiling:
             if key not in self._compiled:
-                program = self._program_to_run()
-                name, executable = engines.compile_program(program, *key[1:3])
+                program, engine = self._program_to_run(), self._engine_to_run()
+                name, executable = engines.compile_program(program, engine, current.device)
                 self._compiled[key] = _Compiled(name, executable, bool(program.updates))
                 self._needs_review = True
             return self._compiled[key]

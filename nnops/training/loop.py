@@ -16,6 +16,7 @@ from nnops.training.distributed.run import SharedRun
 from nnops.training.progress import Labels, Printer, class_names
 from nnops.training.run import Run
 from nnops.training.scoring import KeepBest, Monitor
+from nnops.training.sharding import Sharding
 from nnops.training.tasks import Loop, Task
 from nnops.training.timers import Timer, as_timer
 from nnops.validate import integer
@@ -34,7 +35,9 @@ class MainLoop(Loop):
     matrix) or 4 (also the set-up). `labels` name the classes of confusion matrices.
 
     With `distributed`, the workers in `TF_CONFIG` split each batch of `batch_size` rows, and only
-    the chief prints and saves. `cluster` tells this worker's place.
+    the chief prints and saves. `cluster` tells this worker's place. `shards` cuts each batch into
+    that many parts, which the workers share out. On the exact engine the results then depend on
+    `shards`, and not on the number of workers. By default a resumed run keeps its checkpoint's.
     """
 
     def __init__(
@@ -47,6 +50,7 @@ class MainLoop(Loop):
         labels: Labels = None,
         *,
         distributed: bool = False,
+        shards: int | None = None,
     ) -> None:
         self.batch_size = integer(batch_size, "batch_size", 1)
         self.seed = settings.randint() if seed is None else integer(seed, "seed", 0, 2**32 - 1)
@@ -55,6 +59,8 @@ class MainLoop(Loop):
         verbose = integer(int(verbose) if isinstance(verbose, bool) else verbose, "verbose", 0, 4)
         self.labels = class_names(labels)
         self.cluster = join_cluster() if distributed else Cluster()
+        if shards is not None:
+            self.cluster = self.cluster._with_shards(shards)
         self.verbose = verbose if self.cluster.is_chief else 0
         self.valid_freq = _EVERY_EPOCH
         self.callbacks: list[Callback] = []
@@ -140,7 +146,7 @@ class MainLoop(Loop):
                 stack.callback(callback._close)
             if self.cluster.is_chief:
                 stack.enter_context(self._checkpoints.locked())
-            setup = self, hooks, self._checkpoints
+            setup = self, hooks, self._checkpoints, Sharding(self, self.cluster)
             run = SharedRun(*setup, self.cluster._channel) if self.cluster.size > 1 else Run(*setup)
             run.start(resume)
             stack.enter_context(signals.deferred(run.interrupt))

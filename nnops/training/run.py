@@ -22,6 +22,7 @@ from nnops.training.notices import warn
 from nnops.training.rates import Schedule
 from nnops.training.results import Results, formulas, is_finite
 from nnops.training.scoring import KeepBest, LRdecay
+from nnops.training.sharding import Sharding
 from nnops.training.state import State, Values, difference, find_holders, patched, variables_of
 from nnops.training.tasks import Loop, Requests, Task
 from nnops.training.timers import Timer
@@ -40,7 +41,10 @@ class Snapshot(NamedTuple):
 
 
 class Run:
-    def __init__(self, loop: Loop, hooks: Hooks, checkpoints: Checkpoints) -> None:
+    def __init__(
+        self, loop: Loop, hooks: Hooks, checkpoints: Checkpoints, sharding: Sharding
+    ) -> None:
+        self._sharding = sharding
         self.loop, self.hooks, self.checkpoints = loop, hooks, checkpoints
         self.task, self.valid, self.seed = loop.train_task, loop.valid_task, loop.seed
         self.requests = loop._requests = Requests()
@@ -62,8 +66,6 @@ class Run:
         setters = (x for x in (*own, *rest, *hooks.callbacks) if isinstance(x, Optimizer | LRdecay))
         self._schedule = Schedule(steps, [*rates, *(x.lr for x in setters if x.lr is not None)])
         self._outline = outline.outline(steps if checkpoints.path else [], self.task.model)
-        compiled = [self.task._twin] if self.task._twin else steps
-        self._training_version = _training_version(compiled if checkpoints.path else [])
         self.state = State(variables, trained, self._schedule.variables)
         self._isolations = {task: Isolation(task.func, self.state, trained) for task in others}
         self._safe = Snapshot(0, self.state.read())
@@ -71,6 +73,8 @@ class Run:
     def start(self, resume: bool) -> None:
         """Check everything; then take up the newest checkpoint, or write the first."""
         record, start = self._load() if resume else None, generators.get_states()
+        self._sharding.settle(record)
+        self._training_version = _training_version(self.task) if self.checkpoints.path else None
         self.loop.checkpoint = self.checkpoints.latest
         self.hooks.reset()
         for task in self.loop.tasks:
@@ -219,6 +223,7 @@ class Run:
 
     def _accept_step(self, results: Results) -> bool:
         """Whether a training step counts. If not, it has been undone."""
+        self._sharding.check_step()
         self._holds_best = False
         values = results.values()
         # Only the first output is the loss. A NaN metric, such as a precision of 0/0, is harmless.
@@ -287,6 +292,7 @@ class Run:
             "generators": generators.get_states(),
             "outline": self._outline,
             "training_version": self._training_version,
+            "shards": self._sharding.count,
             "mode": self._keeper and self._keeper.monitor.mode,
             "rates": self._schedule.get_state(self.state.variables),
             "paused": self.valid and self._isolations[self.valid].paused,
@@ -339,8 +345,10 @@ class Run:
         self._is_saved = self.state.are_alike(final, shown)
 
 
-def _training_version(steps: list[Function]) -> int | None:
-    """The version of the training arithmetic, if the steps take their gradients on `exact`."""
+def _training_version(task: Task) -> int | None:
+    """The version of the training arithmetic, if the task takes its gradients on `exact`."""
+    holders = find_holders(task._twin or task.func)
+    steps = [holder for holder in holders if isinstance(holder, Function) and holder.updates]
     engines = {step.engine for step in steps if has_gradients(step.program())}
     return kernels.TRAINING_VERSION if engines == {"exact"} else None
 

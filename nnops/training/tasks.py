@@ -52,17 +52,27 @@ class Task:
         self.output_names = list(self.outputs)
         self._formulas = formulas(func) if isinstance(func, Function) else {}
         self.parts = {x: 0.0 for f in self._formulas.values() for x, _ in f.parts}
-        self._twin: Function | None = None  # returns the parts too, at the end of one list
-        if isinstance(func, Function) and self.parts:
-            self._twin = func = copy.copy(func)
-            func._structure = func.outputs = [*func.outputs, *self.parts]
-        self._returns_flat_list = isinstance(func, Function) and func._structure == func.outputs
+        self._prepare_call()
         self.model: list[Tensor] = []  # its outputs, where the step does not show them
         self.data = data
         inputs = func.inputs if isinstance(func, Function) else None
         self.source = as_batches(data, inputs, size, shuffle_level, f"the data of {name!r}")
         self.prepare: Callable[[Batch], Batch] | None = None  # turns a batch into the step's inputs
         self.reset()
+
+    def _prepare_call(self) -> None:
+        func = self.func
+        self._twin: Function | None = None  # returns the parts too, at the end of one list
+        if isinstance(func, Function) and self.parts:
+            self._twin = func = copy.copy(func)
+            func._structure = func.outputs = [*func.outputs, *self.parts]
+        self._returns_flat_list = isinstance(func, Function) and func._structure == func.outputs
+
+    def _set_function(self, func: Function) -> None:
+        """Run the same graph by another function, such as one with other shards."""
+        if func is not self.func:
+            self.func = func
+            self._prepare_call()
 
     def reset(self) -> None:
         self.epoch = self.batch = self.step = self.samples = 0

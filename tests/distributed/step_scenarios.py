@@ -168,7 +168,7 @@ def run(build, split=lambda function: function, seed=1):
         "all_reduces": [
             [tuple(part.shape) for part in node.inputs]
             for node in program.nodes
-            if node.attrs.get("label") == "all-reduce"
+            if node.primitive == "all_reduce"
         ],
     }
 

@@ -1,5 +1,7 @@
-"""All-reduces on `MultiWorkerMirroredStrategy`, with one replica for each worker process."""
+"""Sums over workers on `MultiWorkerMirroredStrategy`, with one replica for each worker process."""
 
+import functools
+import itertools
 import math
 import re
 import signal
@@ -26,6 +28,48 @@ _LOST = (
     tf.errors.DeadlineExceededError,
     tf.errors.UnavailableError,
 )
+_FIRST_GROUP = 1 << 20  # clear of the strategy's own keys, which count up from 1
+
+
+def may_vary(call: Callable[..., Any], specs: Sequence[Spec]) -> bool:
+    """Whether `call` has state, as TensorFlow's random functions do."""
+    signature = [tf.TensorSpec(list(spec.shape), spec.dtype) for spec in specs]
+    graph = tf.function(call, autograph=False).get_concrete_function(*signature).graph
+    return any(op.op_def.is_stateful and op.type != "Assert" for op in graph.get_operations())
+
+
+class _Broadcast:
+    """Arrays from one fixed member of a group of workers to the others, bit for bit."""
+
+    def __init__(self, key: int, members: int) -> None:
+        # TensorFlow ties an instance key to one shape, so a message's length is its key.
+        def send(words: tf.Tensor) -> tf.Tensor:
+            sent = tf.raw_ops.CollectiveBcastSendV2(
+                input=words, group_size=members, group_key=key, instance_key=tf.size(words)
+            )
+            return tf.size(sent)
+
+        def receive(count: tf.Tensor) -> tf.Tensor:
+            return tf.raw_ops.CollectiveBcastRecvV2(
+                group_size=members, group_key=key, instance_key=count, T=tf.int32, shape=[count]
+            )
+
+        self._send = _on_host(send, tf.TensorSpec([None], tf.int32))
+        self._receive = _on_host(receive, tf.TensorSpec([], tf.int32))
+
+    def send(self, words: np.ndarray) -> None:
+        self._send(tf.constant(words))
+
+    def receive(self, count: int) -> np.ndarray:
+        return np.asarray(self._receive(tf.constant(count)).numpy())
+
+
+def _on_host(function: Callable[[tf.Tensor], tf.Tensor], spec: tf.TensorSpec) -> Any:
+    def placed(x: tf.Tensor) -> tf.Tensor:
+        with tf.device(DEVICES["cpu"]):
+            return function(x)
+
+    return tf.function(placed, autograph=False).get_concrete_function(spec)
 
 
 class Collectives:
@@ -81,6 +125,12 @@ class Collectives:
         summed = tf.function(self.all_sum, autograph=False)
         self._sum_vector = summed.get_concrete_function(tf.TensorSpec([None], tf.int64))
 
+    @functools.cached_property
+    def _relay(self) -> tuple[_Broadcast, _Broadcast, _Broadcast]:
+        """From the worker before this one, to the one after it, and from the last to all."""
+        before, after = (_Broadcast(_FIRST_GROUP + self.rank + i, 2) for i in (0, 1))
+        return before, after, _Broadcast(_FIRST_GROUP, self.size)
+
     def all_sum(self, *parts: tf.Tensor) -> list[tf.Tensor]:
         """Each of `parts`, which share a dtype, summed over the workers by one all-reduce."""
         dtype = parts[0].dtype
@@ -91,11 +141,33 @@ class Collectives:
         pieces = tf.split(total, [tf.size(part) for part in parts])
         return [tf.reshape(piece, tf.shape(p)) for piece, p in zip(pieces, parts, strict=True)]
 
-    def may_vary(self, call: Callable[..., Any], specs: Sequence[Spec]) -> bool:
-        """Whether `call` has state, as TensorFlow's random functions do."""
-        signature = [tf.TensorSpec(list(spec.shape), spec.dtype) for spec in specs]
-        graph = tf.function(call, autograph=False).get_concrete_function(*signature).graph
-        return any(op.op_def.is_stateful and op.type != "Assert" for op in graph.get_operations())
+    def sum_in_order(self, runs: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
+        """For each run of terms, all workers' terms added one by one, in order of rank.
+
+        The running totals pass from each worker to the next, and the last gives them to all. So
+        what is sent does not depend on the number of terms. The terms share a dtype, and the first
+        worker has one in each run.
+        """
+        firsts = [run[0] for run in runs]
+        count = -(-sum(x.nbytes for x in firsts) // 4)
+        if not count:
+            return firsts
+        before, after, everyone = self._relay
+        words = before.receive(count) if self.rank else np.zeros(count, np.int32)
+        for total, run in zip(_views(words, firsts), runs, strict=True):
+            if self.rank:
+                for term in run:
+                    total += term
+            else:
+                total[...] = run[0]
+        if self.rank == self.size - 1:
+            everyone.send(words)
+        else:
+            after.send(words)
+            words = everyone.receive(count)
+        return _views(words, firsts)
+
+    may_vary = staticmethod(may_vary)
 
     def sum_array(self, array: np.ndarray) -> np.ndarray:
         """An int64 vector summed over the workers, outside any step."""
@@ -107,6 +179,12 @@ class Collectives:
             context.context().report_error_to_cluster(tf.errors.ABORTED, reason)
         except tf.errors.OpError:  # The cluster is already down, which has the same effect.
             return
+
+
+def _views(words: np.ndarray, like: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Arrays of these shapes and dtypes, one after the other in the memory of `words`."""
+    starts = itertools.accumulate((x.nbytes for x in like), initial=0)
+    return [np.ndarray(x.shape, x.dtype, words, at) for x, at in zip(like, starts, strict=False)]
 
 
 def _restore_sigterm() -> None:

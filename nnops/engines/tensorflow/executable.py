@@ -20,12 +20,13 @@ from nnops.graph import Program, Tensor
 from nnops.graph.passes.decomposition import decompose
 
 _FUSED = ("rnn", "rnn_gradient")
+_ROWS = {**TABLE, "all_reduce": lambda *parts, call: call(*parts)}
 
 
 def supports(node: Tensor) -> bool:
     if node.primitive in _FUSED:
         return node.inputs[0].dtype == "float32" and (kernels.available() or has_gpu())
-    return has_row(node)
+    return has_row(node, _ROWS)
 
 
 def has_gpu() -> bool:
@@ -81,7 +82,7 @@ class GraphFunction:
 
         def run(*inputs: tf.Tensor) -> list[tf.Tensor]:
             with tf.device(DEVICES[device]):
-                return step(program, inputs, held, {**TABLE, **fast})
+                return step(program, inputs, held, {**_ROWS, **fast})
 
         signature = [tf.TensorSpec(node.shape.as_list(), node.dtype) for node in program.inputs]
         self._supervisor = kernels.Supervisor()

@@ -1,12 +1,13 @@
 """From a program over a whole batch to one worker's share of it, with the same results.
 
-Every node is either whole, with the same value on all workers, or a shard: this worker's run of
-rows along one axis. Sums over that axis become all-reduces, and its size stays that of the whole
-batch. So means, weighted losses, penalties and batch statistics need no rules of their own. What
-mixes rows in any other way gets them gathered first, which is slower but still right.
+The batch is cut into shards, and the program is rewritten for any one of them. Every node is then
+either whole, with the same value in all shards, or one shard's run of rows along one axis. Sums
+over that axis become all-reduces, and its size stays that of the whole batch. So means, weighted
+losses, penalties and batch statistics need no rules of their own. What mixes rows in any other way
+gets them gathered first, which is slower but still right.
 
-Each worker differentiates the whole loss, so gradients add up to `team.size` times the true one.
-The pass runs on lowered programs, so nothing about workers can reach an op or a saved file.
+Each shard differentiates the whole loss, so gradients add up to `shards` times the true one.
+The pass runs on lowered programs, so nothing about shards can reach an op or a saved file.
 """
 
 import math
@@ -19,8 +20,9 @@ import numpy as np
 from nnops.errors import FallbackWarning, ShapeError
 from nnops.graph.build import apply, apply_sized, fill_shape, items, make_constant
 from nnops.graph.compose import binary, cast, size
-from nnops.graph.passes.collectives import Team, behind_losses, fuse, sum_over_workers
+from nnops.graph.passes.collectives import Team, behind_losses, fuse, sum_over_shards
 from nnops.graph.passes.rows import Cut, Rows
+from nnops.graph.passes.unrolling import unroll
 from nnops.graph.program import Program, reapplied
 from nnops.graph.registry import PRIMITIVES, label, size_inputs
 from nnops.graph.sizes import Dim, Size, counts_rows
@@ -35,24 +37,35 @@ class _Shard(NamedTuple):
 
 
 def is_batched(tensor: Tensor) -> bool:
-    """Whether the first axis of this input is split among the workers."""
+    """Whether the first axis of this input is cut into shards."""
     return tensor.shape[:1] == (None,)
 
 
-def partition(program: Program, team: Team) -> Program:
-    """This worker's program. It takes the whole batch, and gives the whole batch's results."""
+def partition(
+    program: Program, team: Team, shards: int | None = None, in_order: bool = False
+) -> Program:
+    """This worker's program. It takes the whole batch, and gives the whole batch's results.
+
+    There is one shard for each worker, unless `shards` says more. With `in_order`, they are summed
+    in an order that does not depend on the number of workers.
+    """
     if not any(map(is_batched, program.inputs)):
         raise ShapeError(
-            "to be split among workers, a function needs an input whose first axis is None; "
-            f"got the shapes {[tuple(tensor.shape) for tensor in program.inputs]}"
+            "to be cut into shards or split among workers, a function needs an input whose first "
+            f"axis is None; got the shapes {[tuple(tensor.shape) for tensor in program.inputs]}"
         )
     rows = Rows(program, [0 if is_batched(x) else None for x in program.inputs])
-    return _Partitioner(rows, team).run()
+    shards, index = shards or team.size, _hidden(team.rank)
+    partitioner = _Partitioner(rows, team, shards, index)
+    if shards == team.size and not in_order:
+        return partitioner.run()
+    return unroll(partitioner.run(), index, partitioner.batch, shards, team, in_order)
 
 
 class _Partitioner:
-    def __init__(self, rows: Rows, team: Team) -> None:
+    def __init__(self, rows: Rows, team: Team, shards: int, index: Tensor) -> None:
         self._rows, self._team, program = rows, team, rows.program
+        self._count, self._index = shards, index
         self._wholes = {x: x for x in (*program.inputs, *program.nodes) if not x.inputs}
         self._shards: dict[Tensor, _Shard] = {}
         self._results: dict[Tensor, Sequence[Tensor | _Shard]] = {}  # of nodes that have several
@@ -60,17 +73,14 @@ class _Partitioner:
         self._targets = {x for node in program.find("gradients") for x in node.inputs[1:]}
         self._gathering: set[str] = set()
         self._unsplit: dict[Tensor, str] = {}  # whole nodes that hold rows, and what made them so
-        self._from_sizes: set[Tensor] = (
-            set()
-        )  # shards whose whole is cheaper to make than to gather
+        # Shards whose whole is cheaper to make than to gather.
+        self._from_sizes: set[Tensor] = set()
 
         batched = list(filter(is_batched, program.inputs))
-        self._batch = size(batched[0], 0)
-        self._first, self._last = (
-            self._batch * _hidden(team.rank + i) // team.size for i in (0, 1)
-        )
+        self.batch = size(batched[0], 0)
+        self._first, self._last = (self.batch * i // shards for i in (index, index + 1))
         for tensor in batched:
-            self._shards[tensor] = _Shard(self._cut(tensor, 0, self._batch), 0, self._batch)
+            self._shards[tensor] = _Shard(self._cut(tensor, 0, self.batch), 0, self.batch)
 
     def run(self) -> Program:
         program = self._rows.program
@@ -84,7 +94,8 @@ class _Partitioner:
                 FallbackWarning,
                 stacklevel=2,
             )
-        return fuse(program.mapped({y: self._whole(y) for y in program.results}), self._team)
+        marked = program.mapped({y: self._whole(y) for y in program.results})
+        return fuse(marked, self._team, self._count)
 
     def _translate(self, node: Tensor) -> None:
         source, results = node.inputs[0], self._results
@@ -123,7 +134,7 @@ class _Partitioner:
         results = items(whole) or [whole]
         call = node.attrs.get("call")
         if call and self._team.may_vary(call, [x.spec for x in node.inputs]):
-            return list(map(self._from_first_worker, results))
+            return list(map(self._from_first_shard, results))
         return results
 
     def _on_own_rows(self, node: Tensor, cut: Cut) -> list[Tensor | _Shard]:
@@ -147,7 +158,7 @@ class _Partitioner:
         length = self._shards[leader].length
         if self._rows.own_rows.get(node) is node.inputs[-1]:
             source, chosen = self._shards[node.inputs[0]], cast(self._shards[leader].local, INT64)
-            # An index in another worker's rows lands out of range, so it is an error, never wrong.
+            # An index in another shard's rows lands out of range, so it is an error, never wrong.
             shifted = apply("where", chosen < 0, chosen, chosen - self._span(source.length)[0])
             inputs = [source.local, shifted]
         else:
@@ -156,12 +167,12 @@ class _Partitioner:
             self._unsplit[node] = self._unsplit[leader]
         local = reapplied(node, inputs)
         return [
-            sum_over_workers(result) if at is None else _Shard(result, at, length)
+            sum_over_shards(result) if at is None else _Shard(result, at, length)
             for result, at in zip(items(local) or [local], cut.results, strict=True)
         ]
 
     def _resized(self, node: Tensor, cut: Cut) -> _Shard:
-        """A node with a `shape` attribute, for this worker's rows."""
+        """A node with a `shape` attribute, for this shard's rows."""
         source, at, axis = node.inputs[0], cut.inputs[0], cut.results[0]
         assert axis is not None
         sizes = fill_shape(node.attrs["shape"], [self._wholes[x] for x in size_inputs(node)])
@@ -175,20 +186,20 @@ class _Partitioner:
         else:
             local = self._part(node, source, at, length, node.sizes[axis])
         if node.primitive == "random":
-            local += make_constant(np.array([self._team.rank << 32, 0], INT64))
+            local += self._index * make_constant(np.array([1 << 32, 0], INT64))
         return _Shard(apply_sized(node.primitive, local, sizes, **node.attrs), axis, length)
 
     def _gradients(self, loss: Tensor, *targets: Tensor) -> list[Tensor | _Shard]:
         # The part of an input is cut from its whole; any other whole is gathered from its parts.
         shards = [self._shards.get(x) if x.inputs else None for x in targets]
         wrt = [s.local if s else self._wholes[x] for s, x in zip(shards, targets, strict=True)]
-        found, count = items(apply("gradients", self._whole(loss), *wrt)), self._team.size
+        found, count = items(apply("gradients", self._whole(loss), *wrt)), self._count
         return [
-            shard._replace(local=gradient / count) if shard else sum_over_workers(gradient) / count
+            shard._replace(local=gradient / count) if shard else sum_over_shards(gradient) / count
             for shard, gradient in zip(shards, found, strict=True)
         ]
 
-    # Going between the whole and this worker's part.
+    # Going between the whole and this shard's part.
 
     def _size(self, x: Tensor, axis: int) -> Tensor:
         shard = self._shards.get(x)
@@ -197,10 +208,11 @@ class _Partitioner:
         return apply("size", self._wholes[x] if shard is None else shard.local, axis=axis)
 
     def _span(self, length: Tensor) -> tuple[Tensor, Tensor]:
-        """Where this worker's part of an axis starts, and its size."""
-        batch = binary("maximum", self._batch, 1)
+        """Where this shard's part of an axis starts, and its size."""
+        batch = binary("maximum", self.batch, 1)
         start = length * self._first // batch
-        return start, length * self._last // batch - start
+        # The maximum changes no size, but gives each the identity that `arange` would.
+        return start, binary("maximum", length * self._last // batch - start, 0)
 
     def _part(self, node: Tensor, x: Tensor, axis: int | None, length: Tensor, like: Dim) -> Tensor:
         """What `node` takes of `x`, if the axis that it cuts has the size `like`."""
@@ -224,10 +236,8 @@ class _Partitioner:
     def _whole(self, tensor: Tensor) -> Tensor:
         if tensor not in self._wholes:
             local, axis, length = self._shards[tensor]
-            start, count = self._span(length)
-            before, after = (_zeros(local, axis, n) for n in (start, length - start - count))
-            padded = apply("concatenate", before, local, after, axis=axis)
-            self._wholes[tensor] = sum_over_workers(padded)
+            placed = apply("placed", local, self._span(length)[0], length, axis=axis)
+            self._wholes[tensor] = sum_over_shards(placed)
         return self._wholes[tensor]
 
     def _operand(self, node: Tensor, tensor: Tensor) -> Tensor:
@@ -236,20 +246,15 @@ class _Partitioner:
             self._gathering.add(label(node))
         return self._whole(tensor)
 
-    def _from_first_worker(self, value: Tensor) -> Tensor:
+    def _from_first_shard(self, value: Tensor) -> Tensor:
         # A constant condition would let the others prune an all-reduce that the first waits in.
-        is_first = binary("minimum", self._batch, 0) >= self._team.rank
+        is_first = binary("minimum", self.batch, 0) >= self._index
         zero = make_constant(np.zeros((), value.dtype))
-        return sum_over_workers(apply("where", is_first, value, zero))
+        return sum_over_shards(apply("where", is_first, value, zero))
 
 
-def _hidden(rank: int) -> Tensor:
-    """`rank`, unknown to the reasoning about sizes, so that all workers get one backward graph."""
-    tensor = make_constant(np.array(rank, INT64))
+def _hidden(index: int) -> Tensor:
+    """`index`, unknown to the reasoning about sizes, so that all shards get one backward graph."""
+    tensor = make_constant(np.array(index, INT64))
     tensor.symbolic = np.array(Size.unknown(), object)
     return tensor
-
-
-def _zeros(like: Tensor, axis: int, length: Tensor) -> Tensor:
-    sizes = [length if i == axis else size(like, i) for i in range(like.ndim)]
-    return apply_sized("broadcast_to", make_constant(np.zeros((), like.dtype)), sizes)

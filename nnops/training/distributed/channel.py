@@ -8,11 +8,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 import xxhash
 
-from nnops.errors import ClusterError
+from nnops.errors import ArgumentError, ClusterError
 from nnops.graph import Variable
 
 if TYPE_CHECKING:
     from nnops.engines.tensorflow.collectives import Collectives
+
+
+class ShardsError(ArgumentError):
+    """Every worker raises it at the same point, so none is left waiting."""
 
 
 def digest(items: Iterable[object]) -> int:
@@ -84,7 +88,7 @@ class Channel:
         """Explain a lost worker, and let no failure of this one leave the others waiting."""
         try:
             yield
-        except ClusterError:
+        except (ClusterError, ShardsError):
             raise
         except BaseException as error:
             if self.team is None:

@@ -1,5 +1,6 @@
 """Joining the cluster."""
 
+import copy
 import math
 import os
 from typing import TYPE_CHECKING
@@ -9,6 +10,7 @@ from nnops.errors import ArgumentError, import_optional
 from nnops.training.distributed import tf_config
 from nnops.training.distributed.channel import Channel
 from nnops.training.distributed.function import SplitFunction
+from nnops.validate import integer
 
 if TYPE_CHECKING:
     from nnops.engines.tensorflow.collectives import Collectives
@@ -63,24 +65,43 @@ class Cluster:
     def __init__(self, team: "Collectives | None" = None, timeout: float = _TIMEOUT) -> None:
         self._channel = channel = Channel(team, timeout)
         self.rank, self.size, self.timeout = channel.rank, channel.size, timeout
+        self._shards: int | None = None  # those of the loop that this copy belongs to
 
     @property
     def is_chief(self) -> bool:
         return self.rank == 0
 
-    def function(self, function: Function) -> Function:
+    def function(self, function: Function, shards: int | None = None) -> Function:
         """`function`, with the rows of each batch split among the workers.
 
         All workers pass it the same whole batch, and all get the whole batch's results and updates.
-        Its first call gives every worker the chief's values of its variables.
+        Its first call gives every worker the chief's values of its variables. `shards` is as
+        for `MainLoop`, and by default that of the loop whose `cluster` this is.
         """
         if not isinstance(function, Function):
             raise ArgumentError(
                 f"only a function made by K.function can be split among workers, got {function!r}"
             )
-        if self._channel.team is None or isinstance(function, SplitFunction):
-            return function
-        return SplitFunction(function, self._channel, self._channel.team)
+        shards = self._shards if shards is None else self._checked(shards)
+        if isinstance(function, SplitFunction):
+            if shards in (None, function.shards):
+                return function
+            function = function.whole
+        is_whole = self.size == 1 and shards in (None, 1)
+        return function if is_whole else SplitFunction(function, self._channel, shards)
+
+    def _with_shards(self, shards: int) -> "Cluster":
+        twin = copy.copy(self)
+        twin._shards = self._checked(shards)
+        return twin
+
+    def _checked(self, shards: int) -> int:
+        if (shards := integer(shards, "shards", 1)) < self.size:
+            raise ArgumentError(
+                f"each worker needs a shard, got shards={shards} for {self.size} workers; "
+                f"start at most {shards}, or pass more shards"
+            )
+        return shards
 
     def __repr__(self) -> str:
         return f"<worker {self.rank} of {self.size}>"

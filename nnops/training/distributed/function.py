@@ -1,50 +1,93 @@
-"""A compiled function whose batch is split among the workers."""
+"""A compiled function whose batch is cut into shards, which the workers share out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from nnops import settings
+from nnops import engines, settings
 from nnops.backend.functions import Function
 from nnops.errors import ArgumentError, ShapeError
-from nnops.graph import Program
-from nnops.graph.passes.collectives import Team
+from nnops.graph import Program, Spec
 from nnops.graph.passes.partition import is_batched, partition
 from nnops.training.distributed.channel import Channel, digest
 
 
-class SplitFunction(Function):
-    """Made by `Cluster.function`."""
+class _Alone:
+    """A team of one, whose sums over the workers are its own terms."""
 
-    def __init__(self, whole: Function, channel: Channel, team: Team) -> None:
-        if (engine := whole._engine or settings.current().engine) not in ("auto", "tensorflow"):
-            raise ArgumentError(
-                f'several workers train on the tensorflow engine, got engine="{engine}"'
-            )
-        super().__init__(
-            whole.inputs, whole._structure, whole.updates, whole.training, "tensorflow"
-        )
-        self._channel, self._team = channel, team
+    rank, size = 0, 1
+
+    def all_sum(self, *parts: Any) -> list[Any]:
+        return list(parts)
+
+    def sum_in_order(self, runs: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
+        return [run[0] for run in runs]
+
+    def may_vary(self, call: Callable[..., Any], specs: Sequence[Spec]) -> bool:
+        from nnops.engines.tensorflow.collectives import may_vary
+
+        return may_vary(call, specs)
+
+
+class SplitFunction(Function):
+    """Made by `Cluster.function`.
+
+    `shards` is what was `asked`, or else the number of workers on `exact`. With neither, there is
+    also one shard for each worker, but that number is no part of the run.
+    """
+
+    def __init__(self, whole: Function, channel: Channel, shards: int | None) -> None:
+        self.whole, self.asked, self.shards, self._channel = whole, shards, shards, channel
+        engine = whole._engine
+        if channel.team is not None:  # A later change of the settings could reach only one worker.
+            engine = whole._engine_to_run()
+            if engine == "torch":
+                raise ArgumentError(
+                    'several workers train on the tensorflow or exact engine, got engine="torch"'
+                )
+            if engine == "exact":
+                self.shards = shards or channel.size
+            elif shards is None:
+                engine = "tensorflow"
+        super().__init__(whole.inputs, whole._structure, whole.updates, whole.training, engine)
         self._started: set[bool] = set()  # the modes that have been called
 
+    def _engine_to_run(self) -> str:
+        """That of the whole function, since the split one may no longer show its gradients."""
+        asked = super()._engine_to_run(), settings.current().device
+        engine, device = engines.choose_engine(self.program(), *asked)
+        if self._channel.team is None or (engine, device) == ("exact", "cpu"):
+            return engine
+        if self._engine == "exact":
+            raise ArgumentError(
+                "the exact engine trains on a GPU only in one process; give several workers "
+                'device="cpu", which has the same bits'
+            )
+        return "tensorflow"
+
     def _program_to_run(self) -> Program:
-        return partition(self.program(), self._team)
+        team, in_order = self._channel.team or _Alone(), self._engine_to_run() == "exact"
+        return partition(self.program(), team, self.shards, in_order)
 
     def __call__(self, /, *values: Any, **named: Any) -> Any:
         with self._channel.guarded():
             arrays = self._arrays(values, named)
             self._check_rows(arrays)
-            if self._mode() not in self._started:
-                self._start()
-            self._channel.all_gather(
-                "a batch",
-                digest(arrays),
-                "each must be given the same whole batches in the same order, so seed any "
-                "shuffling, and do not shard the data yourself",
-            )
+            if self._channel.team is not None:
+                self._meet(arrays)
             self._channel.split_batches += 1
             return super().__call__(*arrays)
+
+    def _meet(self, arrays: Sequence[np.ndarray]) -> None:
+        if self._mode() not in self._started:
+            self._start()
+        self._channel.all_gather(
+            "a batch",
+            digest(arrays),
+            "each must be given the same whole batches in the same order, so seed any "
+            "shuffling, and do not shard the data yourself",
+        )
 
     def _check_rows(self, arrays: Sequence[np.ndarray]) -> None:
         rows = {
@@ -52,7 +95,7 @@ class SplitFunction(Function):
         }
         if len(set(rows.values())) > 1:
             raise ShapeError(
-                f"inputs whose first axis is None are split among workers, so they need equally "
+                f"inputs whose first axis is None are cut into shards, so they need equally "
                 f"many rows, got {rows}; give any other input a fixed first axis"
             )
 
@@ -60,10 +103,10 @@ class SplitFunction(Function):
         program = self.program()
         self._channel.all_gather(
             "a function's first call",
-            digest(_outline(program)),
-            "each must build the same model, loss and optimizer",
+            digest([self.shards, self._engine_to_run(), *_outline(program)]),
+            "each must build the same model, loss and optimizer, for the same engine and shards",
         )
-        own = [node.attrs["value"] for node in program.nodes if node.primitive == "constant"]
+        own = [x.attrs["value"] for x in program.all_nodes() if x.primitive == "constant"]
         self._channel.all_gather(
             "a function's constants",
             all(map(_are_alike, own, self._channel.broadcast_arrays(own))),

@@ -7,13 +7,12 @@ alone can see (a signal, its own callback's request, the chief's disk) is exchan
 import copy
 
 from nnops.archive import records
-from nnops.errors import FallbackWarning
 from nnops.training.callbacks import Hooks
 from nnops.training.checkpoints import Checkpoints, Record
 from nnops.training.distributed.channel import Channel, digest
 from nnops.training.notices import warn
-from nnops.training.results import Results
 from nnops.training.run import Run, Snapshot
+from nnops.training.sharding import Sharding
 from nnops.training.state import State, Values
 from nnops.training.tasks import Loop, Requests
 
@@ -22,9 +21,14 @@ _REQUESTS = ("stop", "save", "rollback", "interrupt")
 
 class SharedRun(Run):
     def __init__(
-        self, loop: Loop, hooks: Hooks, checkpoints: Checkpoints, channel: Channel
+        self,
+        loop: Loop,
+        hooks: Hooks,
+        checkpoints: Checkpoints,
+        sharding: Sharding,
+        channel: Channel,
     ) -> None:
-        super().__init__(loop, hooks, checkpoints)
+        super().__init__(loop, hooks, checkpoints, sharding)
         self._channel, self._has_files = channel, checkpoints.path is not None
         if self._has_files and channel.rank:  # The others touch no disk.
             self.checkpoints = copy.copy(checkpoints)
@@ -32,15 +36,14 @@ class SharedRun(Run):
         outline = [(tuple(v.shape), v.dtype) for v in self.state.variables]
         self.seed = channel.all_gather(
             "the start of a run",
-            digest([outline, loop.epochs, len(loop.tasks), self._has_files]),
-            "each must have the same model, optimizer, tasks and epochs, and set a checkpoint "
-            "path if the chief does",
+            digest([outline, loop.epochs, len(loop.tasks), self._has_files, sharding.asked]),
+            "each must have the same model, optimizer, tasks, epochs and shards, and set a "
+            "checkpoint path if the chief does",
             self.seed,
         )[0]
         channel.broadcast_variables(self.state.variables)
         self.state = State(self.state.variables, (), self.state.schedule)
         self._safe = Snapshot(0, self.state.read())
-        self._batches_before = channel.split_batches
 
     def _load(self) -> Record | None:
         """The chief sends its file to the others."""
@@ -67,16 +70,6 @@ class SharedRun(Run):
     def _reason(self, rank: int) -> str:
         own = str(self.requests.stop).encode()
         return self._channel.broadcast("the reason to stop", own, rank).decode()
-
-    def _accept_step(self, results: Results) -> bool:
-        if self._channel.split_batches == self._batches_before:
-            self._batches_before = -1
-            warn(
-                f"the function of {self.task.name!r} is not a K.function, so every worker runs "
-                "all of each batch; wrap the K.function that it calls in loop.cluster.function",
-                FallbackWarning,
-            )
-        return super()._accept_step(results)
 
     def _read_if_finite(self) -> Values | None:
         """The state counts as finite only if it is on every worker, and is then made equal."""
