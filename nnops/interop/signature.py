@@ -13,7 +13,7 @@ from nnops.graph import Program, Spec, Tensor, is_placeholder, items, lower, mak
 from nnops.graph.passes.rows import find_rows
 from nnops.graph.primitives.recurrent import states_and_lengths
 from nnops.graph.program import reapplied, rewrite
-from nnops.graph.spec import as_shape
+from nnops.graph.spec import BOOL, as_shape
 from nnops.graph.traversal import (
     map_tensors,
     post_order,
@@ -49,12 +49,14 @@ def unique_name(stem: str, taken: Collection[str]) -> str:
 
 def final_state_name(tensor: Tensor) -> str | None:
     """`"h"` or `"c"` if `tensor` is an RNN's final state."""
-    if tensor.primitive == "item" and tensor.inputs[0].primitive == "rnn":
+    if tensor.primitive == "item" and tensor.inputs[0].primitive in ("rnn", "masked_rnn"):
         return (None, "h", "c")[tensor.attrs["position"]]
     return None
 
 
-def trace(op: NNOps, input_shape: Any, lengths: bool, states: bool) -> Signature:
+def trace(
+    op: NNOps, input_shape: Any, lengths: bool, states: bool, step_mask: bool = False
+) -> Signature:
     if not isinstance(op, NNOps):
         raise DTypeError(f"expected an nnops op, got {type(op).__name__}. N.Model wraps a graph")
     if not op.is_built:
@@ -62,6 +64,8 @@ def trace(op: NNOps, input_shape: Any, lengths: bool, states: bool) -> Signature
     args, kwargs = first_call(op)
     if lengths and "lengths" not in kwargs:
         kwargs["lengths"] = make_placeholder(Spec((None,), np.dtype(np.int32)))
+    if step_mask and "step_mask" not in kwargs:
+        kwargs["step_mask"] = make_placeholder(Spec((None, None), BOOL))
     if input_shape is None:
         (args, kwargs), results = _most_general(op, [args, kwargs])
     else:
@@ -139,7 +143,7 @@ def _name_each(
 def _axes(name: str, x: Tensor, batch_axis: int | None) -> Axes:
     # Equal symbols promise equal sizes, so only the batch axis shares one.
     symbols = {batch_axis: "batch"}
-    if name == "x" and x.ndim < 4:
+    if name in ("x", "step_mask") and x.ndim < 4:
         symbols[0 if batch_axis == 1 else 1] = "time"
     return [symbols.get(i, f"{name}_axis{i}") if n is None else n for i, n in enumerate(x.shape)]
 
@@ -148,12 +152,12 @@ def _expose_states(
     program: Program, inputs: dict[str, Tensor], outputs: dict[str, Tensor]
 ) -> Program:
     """Feed each RNN its first states and return its last, adding them to `inputs` and `outputs`."""
-    if not program.find("rnn"):
+    if not program.find("rnn") + program.find("masked_rnn"):
         raise ArgumentError("states=True needs an op that holds an RNN")
     finals: list[list[Tensor]] = []
 
     def fed(node: Tensor, operands: list[Tensor]) -> list[Tensor] | None:
-        if node.primitive != "rnn":
+        if node.primitive not in ("rnn", "masked_rnn"):
             return None
         states, _ = states_and_lengths(operands[2:], node.attrs["mode"])
         for slot, stem, state in zip((2, 3), ("h0", "c0"), states, strict=False):

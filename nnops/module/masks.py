@@ -4,20 +4,20 @@ A masked step is zero in an op's input and in its output. So whatever the paddin
 neither a real step nor a gradient.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
 from nnops import backend as K
 from nnops.backend.rnn import checked_lengths
 from nnops.errors import ArgumentError, DTypeError, ShapeError
-from nnops.graph import Tensor, apply, as_tensor
+from nnops.graph import Spec, Tensor, apply, as_tensor, make_placeholder
 from nnops.graph.spec import BOOL, compatible
 from nnops.graph.traversal import map_tensors, tensors_in, with_tensors
 from nnops.module.mask_tracking import Lost, Mask, Masks, marked, masks_of
 from nnops.module.op import Op
 from nnops.module.registry import is_built_in
-from nnops.module.signature import signature_of
+from nnops.module.signature import Arguments, signature_of
 
 _REMEDY = "give it a new one with step_mask= or N.Masking, or end the mask with N.Unmask"
 
@@ -174,6 +174,22 @@ def prepared(
     if mask and reads_steps and mask.lengths is kwargs.get("lengths"):
         kwargs.pop("lengths", None)  # The mask has followed every stride since, and they have not.
     return [X, *rest], kwargs
+
+
+def counterparts(op: Op, calls: Iterable[Arguments]) -> Iterator[Arguments]:
+    """Each call without its mask, or with one, so that a saved trace takes both.
+
+    Code that a subclass inherits is left out: its file must not need a newer release for that.
+    """
+    if not takes_mask(op) or getattr(op._call_target(), "__module__", "").startswith("nnops.ops."):
+        return
+    for args, kwargs in calls:
+        others = {key: value for key, value in kwargs.items() if key != "step_mask"}
+        if "step_mask" in kwargs:
+            yield [args, others]
+        elif (x := tensors_in(args)[0]).ndim > 1:
+            mask = make_placeholder(Spec([x.shape[axis] for axis in op._step_axes()], BOOL))
+            yield [args, others | {"step_mask": mask}]
 
 
 def _check_override(op: Op) -> None:

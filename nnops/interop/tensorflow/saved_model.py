@@ -23,6 +23,7 @@ def export_saved_model(
     input_shape: Any = None,
     lengths: bool = False,
     states: bool = False,
+    step_mask: bool = False,
 ) -> None:
     """Write what a built op computes outside training as a SavedModel, which needs no nnops.
 
@@ -32,7 +33,7 @@ def export_saved_model(
     tf = import_optional("tensorflow", "Exporting a SavedModel")
     from nnops.engines.tensorflow.evaluation import step
 
-    signature = trace(op, input_shape, lengths, states)
+    signature = trace(op, input_shape, lengths, states, step_mask)
     program = signature.program
     # Copies, so that the export shares nothing with the live op.
     held = {
