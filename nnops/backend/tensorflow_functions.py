@@ -16,10 +16,11 @@ import numpy as np
 import tensorflow as tf
 
 from nnops.backend import elementwise as E
-from nnops.backend import losses, random, shapes
+from nnops.backend import losses, products, random, shapes
 from nnops.backend import reductions as R
 from nnops.backend.losses import compute_weighted_loss
 from nnops.graph import Tensor, as_tensor, compose
+from nnops.graph.spec import as_axis
 from nnops.graph.traversal import map_leaves, tensors_in
 from nnops.validate import is_integer
 
@@ -128,6 +129,28 @@ def _sequence_mask(lengths: Any, maxlen: Any = None, dtype: Any = "bool") -> Ten
     return compose.cast(shapes.arange(maxlen) < shapes.expand_dims(lengths, -1), dtype)
 
 
+def _einsum(equation: str, *inputs: Any, optimize: Any = None) -> Tensor:
+    return products.einsum(equation, *inputs)
+
+
+def _tensordot(a: Any, b: Any, axes: Any) -> Tensor | None:
+    return None if tensors_in(axes) else products.tensordot(a, b, axes)
+
+
+def _cumsum(x: Any, axis: Any = 0, exclusive: bool = False, reverse: bool = False) -> Any:
+    if tensors_in(axis):
+        return None
+    x = as_tensor(x)
+    axis = as_axis(int(axis), x.ndim)
+    totals = compose.cast(R.cumsum(x, axis, reverse=reverse), x.dtype)
+    if not exclusive:
+        return totals
+    # Shifted, since subtracting `x` again would lose digits, and turn an infinity into NaN.
+    widths = [((0, 1) if reverse else (1, 0)) if i == axis else (0, 0) for i in range(x.ndim)]
+    kept = slice(1, None) if reverse else slice(-1)
+    return shapes.pad(totals, widths)[(*[slice(None)] * axis, kept)]
+
+
 def _with_axis(function: Row) -> Row:
     return lambda logits, axis=None: function(logits, -1 if axis is None else axis)
 
@@ -171,10 +194,17 @@ _ROWS: dict[str, Row] = {
     "compat.v1.transpose": _transpose,
     "compat.v1.shape": lambda input, name=None, out_type=None: _shape(input, out_type),
     "compat.v1.squeeze": lambda input, axis=None, name=None: shapes.squeeze(input, axis),
-    **{f"compat.v1.losses.{name}": getattr(losses, name) for name in losses.__all__},
+    **{
+        f"compat.v1.losses.{name}": getattr(losses, name)
+        for name in losses.__all__
+        if hasattr(tf.compat.v1.losses, name)
+    },
     "compat.v1.losses.compute_weighted_loss": _weighted_loss,
     "one_hot": _one_hot,
     "matmul": _matmul,
+    "einsum": _einsum,
+    "tensordot": _tensordot,
+    "cumsum": _cumsum,
     "shape": _shape,
     "split": _split,
     "cast": lambda x, dtype: compose.cast(x, dtype),

@@ -57,12 +57,18 @@ MAPPED = {
     "keras_gelu": lambda x: tf.keras.activations.gelu(x),
     "approximate_gelu": lambda x: tf.nn.gelu(x, approximate=True),
     "pad": lambda x: tf.pad(tf.pad(x, [[1, 0], [0, 2]]), [[0, 1], [1, 1]], constant_values=0.5),
+    "einsum": lambda x: tf.einsum("ij,kj->ik", x, x),
+    "einsum_of_three": lambda x: tf.einsum(
+        "...j,kj,k", x, tf.constant(X), x[:, 0], optimize="auto"
+    ),
+    "tensordot": lambda x: tf.tensordot(x, X, [[0], [0]]) + tf.tensordot(x, x, tf.constant(2)),
+    "cumsum": lambda x: tf.cumsum(x) + tf.math.cumsum(x, -1, reverse=True),
+    "cumsum_exclusive": lambda x: tf.cumsum(x, 1, True) + tf.cumsum(x, 0, True, True),
 }
 OPAQUE = {
     "atan": tf.atan,
     "v1_pairwise": lambda x: v1.mean_pairwise_squared_error(ONE_HOT, x),
     "top_k": lambda x: tf.math.top_k(x, 2).values,
-    "einsum": lambda x: tf.einsum("ij,kj->ik", x, x),
     "reflected_pad": lambda x: tf.pad(x, [[0, 0], [1, 2]], "REFLECT"),
     "v1_summed": lambda x: v1.mean_squared_error(ONE_HOT, x, reduction=v1.Reduction.SUM),
 }
