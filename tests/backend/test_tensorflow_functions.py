@@ -61,7 +61,7 @@ MAPPED = {
     "einsum_of_three": lambda x: tf.einsum(
         "...j,kj,k", x, tf.constant(X), x[:, 0], optimize="auto"
     ),
-    "tensordot": lambda x: tf.tensordot(x, X, [[0], [0]]) + tf.tensordot(x, x, tf.constant(2)),
+    "tensordot": lambda x: tf.tensordot(x, X, [[0], [0]]) + tf.tensordot(x, x, 2),
     "cumsum": lambda x: tf.cumsum(x) + tf.math.cumsum(x, -1, reverse=True),
     "cumsum_exclusive": lambda x: tf.cumsum(x, 1, True) + tf.cumsum(x, 0, True, True),
 }
