@@ -42,6 +42,26 @@ def window_padding(size: Length, span: int, stride: int, padding: str) -> tuple[
     return total // 2, total - total // 2
 
 
+def windows(
+    size: Sequence[int],
+    taps: Sequence[int],
+    strides: Sequence[int],
+    padding: str,
+    dilation: Sequence[int] = (1, 1),
+) -> tuple[list[int], list[tuple[int, int, int, int]]]:
+    """How many windows fit down and across an image, and for each axis where they lie.
+
+    That is their taps, stride and dilation, and the padding before them.
+    """
+    counts, axes = [], []
+    for pixels, length, stride, spacing in zip(size, taps, strides, dilation, strict=True):
+        span = dilated(length, spacing)
+        counts.append(window_count(pixels, span, stride, padding))
+        before, _ = window_padding(pixels, span, stride, padding)
+        axes.append((length, stride, spacing, before))
+    return counts, axes
+
+
 def transposed_size(count: Length, span: int, stride: int, padding: str) -> Length:
     """A transposed convolution's default output size along an axis, as in Keras."""
     return count * stride + (max(span - stride, 0) if padding == "valid" else 0)
@@ -58,6 +78,11 @@ def transposed_sizes(
             raise ShapeError(f"needs {needed} steps for an output of {wanted}, got {count}")
         sizes.append(wanted or transposed_size(count, span, stride, padding))
     return sizes
+
+
+def padded(columns: Length) -> Length:
+    """To a whole number of the kernel's panels, which are a cache line of floats wide."""
+    return (columns + 15) // 16 * 16
 
 
 def rnn_input_widths(input_dim: int, units: int, layers: int, directions: int) -> list[int]:

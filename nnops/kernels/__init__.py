@@ -4,10 +4,9 @@ Internal: the C code in `csrc/`, which runs the exact engine's plans. This packa
 that code, and `available` tells. docs/arithmetic.md has the rules.
 """
 
-from nnops.kernels.images import max_pool_gradient
+from nnops.graph.geometry import padded
 from nnops.kernels.interrupts import Supervisor, stoppable
-from nnops.kernels.recurrent import Stack
-from nnops.kernels.runtime import aligned_copy, available, instruction_set, native, padded
+from nnops.kernels.runtime import aligned_copy, available, instruction_set, native
 
 # Files record this. It must change if any result's bits do, and the old rules must stay loadable.
 ARITHMETIC_VERSION = 1
@@ -17,12 +16,10 @@ TRAINING_VERSION = 1
 __all__ = [
     "ARITHMETIC_VERSION",
     "TRAINING_VERSION",
-    "Stack",
     "Supervisor",
     "aligned_copy",
     "available",
     "instruction_set",
-    "max_pool_gradient",
     "native",
     "padded",
     "stoppable",

@@ -12,7 +12,6 @@ import numpy as np
 from nnops.graph import fill_shape, geometry
 from nnops.graph.primitives.indexing import check_indices
 from nnops.graph.primitives.sorting import check_count
-from nnops.kernels.images import windows
 
 Row = Callable[..., Any]
 
@@ -61,7 +60,7 @@ def _log_softmax(x: np.ndarray) -> np.ndarray:
 
 def _taps(size: Sequence[int], taps: Sequence[int], **attrs: Any) -> Iterator[tuple[Any, Any, Any]]:
     """Each tap's index, the windows in which it lies on a real pixel, and those pixels."""
-    counts, axes = windows(size, taps, **attrs)
+    counts, axes = geometry.windows(size, taps, **attrs)
     for tap in np.ndindex(*taps):
         inside, covered = [slice(None)], [slice(None)]
         for k, pixels, count, (_, stride, spacing, pad) in zip(
@@ -76,7 +75,7 @@ def _taps(size: Sequence[int], taps: Sequence[int], **attrs: Any) -> Iterator[tu
 
 
 def _conv(x: np.ndarray, kernel: np.ndarray, **attrs: Any) -> np.ndarray:
-    counts, _ = windows(x.shape[1:3], kernel.shape[:2], **attrs)
+    counts, _ = geometry.windows(x.shape[1:3], kernel.shape[:2], **attrs)
     y = np.zeros((len(x), *counts, kernel.shape[3]), x.dtype)
     for tap, inside, covered in _taps(x.shape[1:3], kernel.shape[:2], **attrs):
         y[inside] += x[covered] @ kernel[tap]
@@ -95,7 +94,7 @@ def _conv_transpose(x: np.ndarray, kernel: np.ndarray, *, size: Any, **attrs: An
 
 
 def _pool(x: np.ndarray, *, window: Sequence[int], mode: str, **attrs: Any) -> np.ndarray:
-    counts, _ = windows(x.shape[1:3], window, **attrs)
+    counts, _ = geometry.windows(x.shape[1:3], window, **attrs)
     combine, start = (np.maximum, -np.inf) if mode == "max" else (np.add, 0)
     y = np.full((len(x), *counts, x.shape[3]), start, x.dtype)
     cells = np.zeros((1, *counts, 1), x.dtype)

@@ -30,42 +30,6 @@ int find_main_thread(void)
     return -1;
 }
 
-void require(Call *call, bool condition, const char *message)
-{
-    if (!call->failed && !condition) {
-        PyErr_SetString(PyExc_ValueError, message);
-        call->failed = true;
-    }
-}
-
-void *borrow(Call *call, PyObject *object, const char *name, int flags, size_t **shape, int rank)
-{
-    if (call->failed || (flags & OPTIONAL && object == Py_None))
-        return NULL;
-    call->failed = true; /* until proven otherwise */
-    Py_buffer *view = &call->views[call->count];
-    int request = PyBUF_C_CONTIGUOUS | PyBUF_FORMAT | (flags & WRITE ? PyBUF_WRITABLE : 0);
-    if (PyObject_GetBuffer(object, view, request))
-        return NULL;
-    call->count++;
-    if ((flags & INT64 ? !strchr("lq", *view->format) || view->itemsize != 8 : strcmp(view->format, "f")) ||
-        (view->len && (uintptr_t)view->buf % view->itemsize))
-        return PyErr_Format(PyExc_TypeError, "%s must be an aligned %s array, got format '%s'",
-                            name, flags & INT64 ? "int64" : "float32", view->format);
-    if (view->ndim != rank)
-        return PyErr_Format(PyExc_ValueError, "%s must have %d axes, got %d", name, rank,
-                            view->ndim);
-    for (int axis = 0; axis < rank; axis++) {
-        size_t size = (size_t)view->shape[axis];
-        if (*shape[axis] != UNKNOWN && *shape[axis] != size)
-            return PyErr_Format(PyExc_ValueError, "axis %d of %s must have size %zu, got %zu", axis,
-                                name, *shape[axis], size);
-        *shape[axis] = size;
-    }
-    call->failed = false;
-    return view->buf;
-}
-
 static void leave_python(Call *call)
 {
     call->thread = PyEval_SaveThread();
@@ -111,7 +75,8 @@ PyObject *call_until(const volatile char *flag, PyObject *function, PyObject *ar
 
 bool begin_work(Call *call, int threads)
 {
-    require(call, threads >= 1, "threads must be at least 1");
+    if (!call->failed && threads < 1)
+        call->failed = !PyErr_Format(PyExc_ValueError, "threads must be at least 1");
     if (call->failed)
         return false;
     call->stop_flag = stop_flag;
@@ -134,12 +99,4 @@ bool end_work(Call *call)
     if (!call->failed && call->watch.stopped)
         PyErr_SetString(PyExc_RuntimeError, "the kernel call was interrupted");
     return !call->failed && !call->watch.stopped;
-}
-
-PyObject *end_call(Call *call, bool enough_memory)
-{
-    const bool finished = end_work(call);
-    while (call->count)
-        PyBuffer_Release(&call->views[--call->count]);
-    return !finished ? NULL : enough_memory ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }
