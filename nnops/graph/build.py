@@ -1,6 +1,8 @@
 """Making nodes. Whatever static shapes already decide is folded on the way."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,18 @@ from nnops.graph.sizes import Dim
 from nnops.graph.spec import Spec, may_hold_sizes
 from nnops.graph.tensor import Tensor
 from nnops.validate import MAX_RANK
+
+_recorders: ContextVar[tuple[set[Tensor], ...]] = ContextVar("recorders", default=())
+
+
+@contextmanager
+def recording() -> Iterator[set[Tensor]]:
+    """Collects the nodes that `apply` makes meanwhile."""
+    token = _recorders.set((*_recorders.get(), made := set()))
+    try:
+        yield made
+    finally:
+        _recorders.reset(token)
 
 
 def make_placeholder(spec: Spec, name: str | None = None) -> Tensor:
@@ -57,6 +71,8 @@ def apply(primitive: str, /, *inputs: Tensor, **attrs: Any) -> Tensor:
         raise ShapeError(f"{primitive}: a tensor has at most {MAX_RANK} axes, got {node.ndim}")
     if record.on_sizes and may_hold_sizes(node.shape, node.dtype):
         _follow_sizes(node, record)
+    for made in _recorders.get():
+        made.add(node)
     simpler = record.simplify(node) if record.simplify else None
     return node if simpler is None else simpler
 

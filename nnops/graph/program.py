@@ -68,8 +68,8 @@ class Program:
         return list(dict.fromkeys([*read, *(variable for variable, _ in self.updates)]))
 
     def all_nodes(self) -> list[Tensor]:
-        """`nodes`, and those in the bodies of its loops."""
-        bodies = [node.attrs["body"] for node in self.find("scan")]
+        """`nodes`, and those in the bodies of its loops and branches."""
+        bodies = [body for node in self.nodes for body in bodies_of(node).values()]
         return [*self.nodes, *(node for body in bodies for node in body.all_nodes())]
 
     def find(self, primitive: str) -> list[Tensor]:
@@ -88,10 +88,15 @@ class Program:
         )
 
 
+def bodies_of(node: Tensor) -> dict[str, Program]:
+    """The programs among the attributes of a loop or a branch."""
+    attrs = () if node.parts is None else node.attrs.items()
+    return {key: value for key, value in attrs if isinstance(value, Program)}
+
+
 def with_body(
     node: Tensor, inputs: Sequence[Tensor], change: Callable[[Program], Program]
 ) -> Tensor | None:
-    """The rule by which a pass reaches into a loop."""
-    if node.primitive != "scan":
-        return None
-    return apply("scan", *inputs, **{**node.attrs, "body": change(node.attrs["body"])})
+    """The rule by which a pass reaches into a loop or a branch."""
+    changed = {key: change(body) for key, body in bodies_of(node).items()}
+    return apply(node.primitive, *inputs, **{**node.attrs, **changed}) if changed else None

@@ -15,6 +15,7 @@ from nnops.graph.primitives import (
     products,
     recurrent,
     reductions,
+    regions,
     shapes,
     sorting,
     windows,

@@ -1,17 +1,18 @@
 """`scan`, the one loop, and the way to build one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 from nnops.errors import DTypeError, ShapeError
 from nnops.graph.backward import blocked_sum, or_zeros, pull_back
 from nnops.graph.build import apply, items, make_placeholder
+from nnops.graph.compose import as_tensor
 from nnops.graph.primitives.checks import at_least, expect_shape, flag, natural
 from nnops.graph.primitives.products import summed_product
 from nnops.graph.program import Program, rewrite
 from nnops.graph.registry import Backward, Gradients, define
-from nnops.graph.sizes import Dim, roots
-from nnops.graph.spec import Spec
+from nnops.graph.sizes import Dim, known, roots
+from nnops.graph.spec import BOOL, INT64, Spec
 from nnops.graph.tensor import Tensor
 from nnops.graph.traversal import post_order, topological_order
 
@@ -27,7 +28,7 @@ def split_inputs(
 
 def step_count(lengths: Sequence[int]) -> int:
     if len(set(lengths)) > 1:
-        raise ShapeError(f"scan: expects sequences of one length, got {list(lengths)}")
+        raise ShapeError(f"expects sequences of one length, got {list(lengths)}")
     return lengths[0]
 
 
@@ -56,21 +57,13 @@ class Loop:
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The final carries and the stacked results, from their values after one step."""
         computed = [y for y in dict.fromkeys(results) if y not in self._sequences]
-        outputs, fed = [*carries, *computed], {**self._carries, **self._sequences}
-        varying = set(fed)
-        for node in topological_order(outputs):
-            if not varying.isdisjoint(node.inputs):
-                varying.add(node)
-        nodes = post_order(outputs, lambda node: node.inputs if node in varying else ())
-        captures = {
-            x: _stand_in(x) for x in nodes if x not in varying and x.primitive != "constant"
-        }
-        new = rewrite(nodes, given=captures)
+        fed = {**self._carries, **self._sequences}
+        (body,), captures = closed(list(fed), [[*carries, *computed]])
         node = apply(
             "scan",
             *fed.values(),
             *captures,
-            body=Program.of([*fed, *captures.values()], [new[y] for y in outputs]),
+            body=body,
             carries=len(self._carries),
             sequences=len(self._sequences),
             reverse=self._reverse,
@@ -79,8 +72,66 @@ class Loop:
         stacked = {**self._sequences, **dict(zip(computed, found[len(carries) :], strict=True))}
         return found[: len(carries)], [stacked[y] for y in results]
 
+    def close_while(self, carries: Sequence[Tensor], max_steps: Tensor) -> list[Tensor]:
+        """The final carries of a loop with no sequences, which runs while the first carry holds."""
+        first = next(iter(self._carries))
+        self._carries[first] = self._carries[first] & (max_steps > 0)
+        taken = self.carry(as_tensor(0, INT64)) + 1
+        outputs = [carries[0] & (taken < max_steps), *carries[1:], taken]
+        (body,), captures = closed(list(self._carries), [outputs])
+        return items(apply("while", *self._carries.values(), *captures, body=body))[:-1]
 
-def _stand_in(x: Tensor) -> Tensor:
+
+def choice(
+    condition: Tensor, sides: Sequence[Sequence[Tensor]], inside: Iterable[Tensor]
+) -> list[Tensor]:
+    """The first of two `sides` if `condition` holds, else the second. Each runs its `inside`."""
+    (if_true, if_false), captures = closed([], sides, inside)
+    return items(apply("cond", condition, *captures, if_true=if_true, if_false=if_false))
+
+
+def closed(
+    fed: Sequence[Tensor], bodies: Sequence[Sequence[Tensor]], inside: Iterable[Tensor] = ()
+) -> tuple[list[Program], list[Tensor]]:
+    """A program for each of `bodies`' outputs, and the captures that they take after `fed`.
+
+    They hold the nodes that are `inside`, and whatever depends on those or on `fed`.
+    """
+    outputs, varying = [y for body in bodies for y in body], {*fed, *inside}
+    order, targets = topological_order(outputs), set[Tensor]()
+    while True:
+        for node in order:
+            if not (varying.isdisjoint(node.inputs) and targets.isdisjoint(node.inputs)):
+                varying.add(node)
+        # A gradient that is taken inside needs the whole way from its target.
+        wrt = {
+            x for y in order if y.primitive == "gradients" and y in varying for x in y.inputs[1:]
+        }
+        if wrt <= targets:
+            break
+        targets = wrt
+    # A group of results cannot be handed in, so each of its items goes where the group is.
+    varying -= {y for y in order if y.primitive == "item" and y.inputs[0] not in varying}
+    nodes = post_order(outputs, lambda node: node.inputs if node in varying else ())
+    captures = {x: stand_in(x) for x in nodes if x not in varying and x.primitive != "constant"}
+    new, inputs = rewrite(nodes, given=captures), [*fed, *captures.values()]
+    return [Program.of(inputs, [new[y] for y in body]) for body in bodies], list(captures)
+
+
+def expect_condition(x: Tensor) -> None:
+    if x.spec != ((), BOOL):
+        raise DTypeError(f"expects one boolean as its condition, got {x!r}")
+
+
+def either(a: Spec, b: Spec) -> Spec:
+    """What is known of a value that is one of two."""
+    if len(a.shape) != len(b.shape) or a.dtype != b.dtype:
+        raise ShapeError("needs one rank and dtype on both sides")
+    pairs = zip(a.shape, b.shape, strict=True)
+    return Spec([m if m == n and known(m) == known(n) else None for m, n in pairs], a.dtype)
+
+
+def stand_in(x: Tensor) -> Tensor:
     inner = make_placeholder(Spec(x.sizes, x.dtype))
     inner.symbolic = x.symbolic
     return inner

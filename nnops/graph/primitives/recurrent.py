@@ -185,12 +185,19 @@ define(
     is_costly=True,
 )
 
-# (lengths, x) -> the lengths in int64, refused as `rnn` refuses them.
+
+def _checked_lengths(lengths: Tensor, x: Tensor) -> Spec:
+    expect_axes(x, 1)
+    expect_shape("lengths", lengths, x.shape[:1])
+    shared_dtype(INTEGER, lengths)
+    return Spec(x.sizes[:1], INT64)
+
+
+# (lengths, x [B, T, ...]) -> the lengths in int64, refused as `rnn` refuses them.
 define(
     "checked_lengths",
-    lambda lengths, x: Spec(x.sizes[:1], INT64),
+    _checked_lengths,
     decompose=lambda lengths, x: reshaped(cast(lengths, INT64), [size(x, 0)]),
-    is_internal=True,
 )
 
 
