@@ -2,10 +2,11 @@
 
 import itertools
 import warnings
+from contextlib import suppress
 
 from nnops.errors import UnsavableError
 from nnops.graph.traversal import map_tensors, tensors_in
-from nnops.module import calling, generalizing, structure
+from nnops.module import calling, generalizing, masks, structure
 from nnops.module.op import Op, place
 from nnops.module.signature import Arguments, ordered, signature_of
 from nnops.module.trace import Ref, Trace
@@ -31,9 +32,17 @@ def trace_code(op: Op) -> TracedFunction:
     revision = structure.revision(op)
     past_calls = [past for past in op._record.past_calls.values() if past.revision == revision]
     variants: list[Variant] = []
-    for call in map(ordered, list(op._record.signatures.values())):
+
+    def cover(call: Arguments) -> None:
         if all(v.inputs_from(v.arguments, call, exact=True) is None for v in variants):
             variants.append(_most_general(op, call))
+
+    calls = list(op._record.signatures.values())
+    for call in calls:
+        cover(ordered(call))
+    for call in masks.counterparts(op, calls):
+        with suppress(UnsavableError), calling.trial():  # The code may insist on a mask.
+            cover(ordered(call))
     if not all(_repeats(op, past) for past in past_calls):
         op._record.revision += 1  # Calls on arrays compile again, and so agree with the trace.
         warnings.warn(

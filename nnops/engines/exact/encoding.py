@@ -2,15 +2,15 @@
 
 import functools
 from collections import ChainMap
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from nnops import kernels
-from nnops.engines.exact.planner.calls import Buffer, Call, Check, Repetition, View
-from nnops.engines.exact.planner.plan import Plan, Step
-from nnops.engines.schedule import ordered
+from nnops.engines.exact.planner.calls import Buffer, Repetition, View
+from nnops.engines.exact.planner.plan import Plan
+from nnops.engines.exact.script import Script, Stage
 from nnops.errors import EngineError, ShapeError
 from nnops.graph.sizes import Dim, Size, Symbol, symbols_in_order
 
@@ -32,77 +32,62 @@ def encode(plan: Plan) -> "kernels.native.Plan":
 
 class _Encoder:
     def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+        self._plan, self._script = plan, Script(plan)
         self._code: list[int] = []
         self._registers: list[int] = []
         self._constants: dict[int, int] = {}
         # What is computed within a loop is forgotten after it, since it may not have run.
         self._known: ChainMap[Hashable, int] = ChainMap()
-        self._slots: dict[Step, int] = {}
+        self._slots: dict[Buffer, int] = {}
         self._callbacks: list[Callable[..., Any]] = [_failure]
         self._arrays: list[np.ndarray] = []
-        self._checks: dict[Call | None, list[Check]] = {}
-        for check in plan.checks:
-            self._checks.setdefault(check.after, []).append(check)
-        self._results = [*plan.outputs, *plan.updates.values()]
-        self._lasting = {view.buffer for view in self._results}
-        cached = [view for cache in plan.caches for view in cache.outputs]
-        self._given = [*plan.inputs, *plan.variables.values(), *cached]
 
     def finish(self) -> "kernels.native.Plan":
-        plan = self._plan
-        for view in self._given:
+        plan, script = self._plan, self._script
+        for view in script.given:
             self._known[view.buffer] = self._register()
             for size in view.sizes:
                 register = self._register()
                 if isinstance(size, Size):
                     self._known[size.symbol] = register
-        self._check(None)
-        given: set[Step] = {view.buffer for view in self._given}
-        steps, commits = ordered(given, plan.steps, plan.commits)
-        self._steps(steps, kept=self._lasting)
+        self._stages(script.steps)
         places = {variable: place for place, variable in enumerate(plan.variables)}
         targets = [*[-1] * len(plan.outputs), *(places[variable] for variable in plan.updates)]
         results = []
-        for view, target in zip(self._results, targets, strict=True):
+        for view, target in zip(script.results, targets, strict=True):
             results += [self._slots[view.buffer], target, self._size(view.buffer.nbytes)]
             results += [len(view.sizes), *map(self._size, view.sizes)]
         # A size that cannot be computed must fail before anything is assigned.
         for call in plan.commits:
             list(map(self._operand, call.operands()))
         self._emit("commit")
-        self._steps(commits, kept=self._slots)
+        self._stages(script.commits)
         return kernels.native.Plan(
             np.array(self._code, np.int32).tobytes(),
             np.array(self._registers, np.int64).tobytes(),
-            np.array([len(view.sizes) for view in self._given], np.int32).tobytes(),
+            np.array([len(view.sizes) for view in script.given], np.int32).tobytes(),
             np.array(results, np.int32).tobytes(),
             len(self._slots),
-            tuple(view.dtype for view in self._results),
+            tuple(view.dtype for view in script.results),
             tuple(self._callbacks),
             self._arrays,
         )
 
-    def _steps(self, order: Sequence[tuple[Step, list[Step]]], kept: Collection[Step]) -> None:
-        wanted = {step for step, _ in order}
-        for call, last_reads in order:
-            if not isinstance(call, Call):
-                continue
-            done = [x for x in last_reads if x in self._slots and x not in kept]
-            for buffer in call.writes:
-                spare = [x for x in call.overwrites.get(buffer, ()) if x in done]
-                if spare and buffer not in self._lasting:
-                    done.remove(old := spare[0])
+    def _stages(self, stages: Sequence[Stage]) -> None:
+        for stage in stages:
+            for buffer, old in stage.writes.items():
+                if old:
                     self._known[buffer], self._slots[buffer] = self._known[old], self._slots[old]
                     continue
                 self._known[buffer], self._slots[buffer] = self._register(), len(self._slots)
-                details = self._slots[buffer], buffer.nbytes, buffer in self._lasting
+                details = self._slots[buffer], buffer.nbytes, buffer in self._script.lasting
                 self._emit("allocate", self._known[buffer], *map(self._size, details))
-            for kernel, operands in call.instructions:
+            for kernel, operands in stage.instructions:
                 self._instruction(kernel, operands)
-            self._check(call)
-            for step in [*done, *(x for x in call.writes if x not in wanted and x not in kept)]:
-                self._emit("release", self._size(self._slots[step]))
+            for check in stage.checks:
+                self._emit(check.instruction, *map(self._operand, (check.error, check.a, check.b)))
+            for buffer in stage.released:
+                self._emit("release", self._size(self._slots[buffer]))
 
     def _instruction(self, kernel: str, operands: Sequence[Any]) -> None:
         if kernel == "loop":
@@ -112,25 +97,16 @@ class _Encoder:
         else:
             self._emit(kernel, *map(self._operand, operands))
 
-    def _loop(self, loop: Repetition) -> None:
+    def _loop(self, loop: Repetition, body: Sequence[Stage]) -> None:
         count, counter, end = self._size(loop.count), self._register(), self._register()
-        invariants = set(loop.invariants)
         self._emit("loop", counter, count, end)
         start = self._register(len(self._code))
         self._known = self._known.new_child({loop.counter.symbol: counter})
         self._known.update({buffer: self._operand(view) for buffer, view in loop.aliases.items()})
-        (order,) = ordered({*loop.aliases, *invariants}, loop.body)
-        self._steps(order, kept={*invariants, *loop.body})
-        for step in dict.fromkeys(loop.body):
-            if isinstance(step, Buffer) and step not in invariants:
-                self._emit("release", self._size(self._slots[step]))
+        self._stages(body)
         self._known = self._known.parents
         self._emit("next", counter, count, start)
         self._registers[end] = len(self._code)
-
-    def _check(self, after: Call | None) -> None:
-        for check in self._checks.get(after, ()):
-            self._emit(check.instruction, *map(self._operand, (check.error, check.a, check.b)))
 
     def _emit(self, name: str, *registers: int) -> None:
         self._code += [kernels.native.INSTRUCTIONS[name], len(registers), *registers]

@@ -15,8 +15,10 @@ from nnops.graph.traversal import post_order, topological_order
 
 def translate(program: Program, supports: Supports) -> Program:
     """`program` with no `gradients`, and with what an engine or exporter lacks decomposed."""
-    # A recurrence that runs as a loop is differentiated as one, or it would run twice.
-    program = decompose(program, lambda node: node.primitive != "rnn" or supports(node))
+    # A recurrence is differentiated in the form in which it runs, or it would run twice.
+    program = decompose(
+        program, lambda node: node.primitive not in ("rnn", "masked_rnn") or supports(node)
+    )
     return _with_shared_scans(decompose(expand(program), supports))
 
 

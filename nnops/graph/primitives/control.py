@@ -10,7 +10,6 @@ from nnops.graph.primitives.checks import (
     ANY,
     FLOAT,
     expect_shape,
-    flag,
     natural,
     naturals,
     only,
@@ -161,28 +160,5 @@ define(
     _opaque_gradient,
     attrs={"label": bool, "given": naturals, "wanted": naturals},
     gradient=_foreign_gradient,
-    is_internal=True,
-)
-
-
-def all_reduce(call: Callable[..., Any], *parts: Tensor) -> list[Tensor]:
-    """Each of `parts`, summed over the workers by `call`."""
-    return items(apply("opaque", *parts, label="all-reduce", call=call, infer=list))
-
-
-def _all_reduced_gradient(back: Backward, total: Tensor, part: Tensor, **attrs: Any) -> Gradients:
-    if attrs["is_uniform"]:
-        return None, back.dy * attrs["workers"]
-    return None, apply("all_reduced", *all_reduce(attrs["call"], back.dy), back.dy, **attrs)
-
-
-# `total`, which is `part` summed over the workers, such that `part` gets its gradient summed too.
-# `is_uniform` promises that this gradient is the same on all of them, so that nothing need be sent.
-define(
-    "all_reduced",
-    lambda total, part, **_: Spec(part.sizes, total.dtype),
-    attrs={"call": callable, "workers": natural, "is_uniform": flag},
-    decompose=lambda total, part, **_: total,
-    gradient=_all_reduced_gradient,
     is_internal=True,
 )

@@ -22,18 +22,21 @@ from nnops.graph.sizes import Size
 
 _UNCHANGED = ("identity", "stop_gradient")
 _WIDE_AND_NARROW = (np.dtype(np.float64), np.dtype(np.float16))
+_EXCHANGING: dict[str, Row] = {"ordered_all_reduce": lambda *inputs, call, **_: call(*inputs)}
+_ON_HOST: dict[str, Row] = {**PLAIN, **_EXCHANGING}
 
 
 def supports(node: Tensor) -> bool:
     if node.primitive in _ANY_DTYPE or node.primitive in ("size", "scan", *_UNCHANGED):
         return True
     if not _runs_in_kernel(node):
-        return node.primitive in PLAIN
+        return node.primitive in _ON_HOST
     return node.primitive in _ROWS or is_fusible(node)
 
 
 def _runs_in_kernel(node: Tensor) -> bool:
-    return not any(x.dtype in _WIDE_AND_NARROW for x in (node, *node.inputs))
+    has_dtypes = not any(x.dtype in _WIDE_AND_NARROW for x in (node, *node.inputs))
+    return has_dtypes and node.primitive not in _EXCHANGING
 
 
 def prepared(program: Program, given: dict[Tensor, Tensor] | None = None) -> Program:
@@ -142,12 +145,12 @@ def _scan(b: Builder, node: Tensor) -> list[View]:
 
 
 def _on_host(b: Builder, node: Tensor) -> View | list[View]:
-    """NumPy computes in the dtypes that the kernel lacks."""
+    """Python computes in the dtypes that the kernel lacks, and talks to other workers."""
     inputs, call = list(map(b.contiguous, node.inputs)), b.call()
     outputs = [call.new(*spec) for spec in node.parts or [(node.sizes, node.dtype)]]
     for size in node.sizes:
         b.require_at_least(size, 0, "a size cannot be negative, got {}")
-    row = functools.partial(PLAIN[node.primitive], **node.attrs)
+    row = functools.partial(_ON_HOST[node.primitive], **node.attrs)
     kinds = [(x.ndim, x.dtype) for x in node.inputs]
     callback = functools.partial(_call_numpy, row, kinds, [y.dtype for y in outputs])
     sizes = [size for view in inputs for size in view.sizes]

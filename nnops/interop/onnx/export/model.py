@@ -28,6 +28,7 @@ def export_onnx(
     input_shape: Any = None,
     lengths: bool = False,
     states: bool = False,
+    step_mask: bool = False,
     external_data: bool | None = None,
 ) -> Any:
     """Write what a built op computes outside training as an ONNX model, and return that.
@@ -36,11 +37,11 @@ def export_onnx(
     fixes them. `lengths` adds the input `lengths [B]`, of int32 unless your own op was first called
     with another type. `states` adds the inputs `h0` and `c0` and the outputs `h` and `c`, all
     `[layers*dirs, B, H]`, for each RNN. A stateful RNN always has them, as optional inputs that
-    default to the state it carries now.
+    default to the state it carries now. `step_mask` adds the boolean input `step_mask [B, T]`.
 
     Weights go to `<path>.data` if they pass 2 GB, or if `external_data` is true.
     """
-    signature = trace(op, input_shape, lengths, states)
+    signature = trace(op, input_shape, lengths, states, step_mask)
     b = Builder()
     inputs, outputs = _translate(b, signature)
     if external_data is None:
