@@ -197,6 +197,7 @@ def _checked_lengths(lengths: Tensor, x: Tensor) -> Spec:
 define(
     "checked_lengths",
     _checked_lengths,
+    rows=lambda node, lengths, x: Signature([only(1, 0), only(x.ndim, 0)], [only(1, 0)]),
     decompose=lambda lengths, x: reshaped(cast(lengths, INT64), [size(x, 0)]),
 )
 
