@@ -1,7 +1,7 @@
 """Losses, each a scalar: the weighted sum, divided by the number of non-zero weights.
 
-`weights` is a number, or has the shape of the per-element losses or of their leading axes. Values
-equal those of `tf.compat.v1.losses`.
+`weights` is a number, or has the shape of the per-element losses or of their leading axes. Those
+that `tf.compat.v1.losses` has give its values.
 """
 
 import math
@@ -9,6 +9,7 @@ from typing import Any
 
 from nnops.backend import elementwise as E
 from nnops.backend import reductions as R
+from nnops.backend.ctc import negative_log_likelihoods
 from nnops.backend.measures import Measure, declare
 from nnops.backend.misuse import check_logits
 from nnops.backend.shapes import arange, broadcast_to, lookup, shape, take_along_axis
@@ -25,6 +26,7 @@ __all__ = [
     "absolute_difference",
     "huber_loss",
     "log_loss",
+    "ctc",
     "compute_weighted_loss",
 ]
 
@@ -172,3 +174,21 @@ def log_loss(labels: Any, predictions: Any, weights: Any = 1.0, epsilon: float =
     labels, p = _pair("log_loss", labels, predictions)
     losses = -labels * E.log(p + epsilon) - (1 - labels) * E.log(1 - p + epsilon)
     return _loss("log_loss", losses, weights, p, _is_no_probability(labels))
+
+
+def ctc(
+    labels: Any,
+    logits: Any,
+    label_lengths: Any,
+    logit_lengths: Any,
+    blank: int = 0,
+    weights: Any = 1.0,
+) -> Tensor:
+    """Each row's `-log p(label)` under connectionist temporal classification.
+
+    `labels` is `[B, L]` and `logits` is `[B, T, classes]`. What lies past their lengths is ignored,
+    and lengths of `None` mean whole rows. A label that needs more steps than it has is an error.
+    """
+    check_logits("ctc", logits := as_float(logits))
+    losses = negative_log_likelihoods(labels, logits, label_lengths, logit_lengths, blank)
+    return _loss("ctc", zero_unweighted(losses, weights, "ctc"), weights, logits)

@@ -3,12 +3,13 @@
 from typing import Any
 
 from nnops.backend import reductions as R
+from nnops.backend.ctc import ctc_greedy_decode
 from nnops.backend.shapes import arange, flatten, pad
 from nnops.errors import ArgumentError, DTypeError
 from nnops.graph import Tensor, as_tensor
 from nnops.validate import is_integer
 
-__all__ = ["sequence_mask"]
+__all__ = ["sequence_mask", "ctc_greedy_decode"]
 
 
 def sequence_mask(lengths: Any, steps: Any = None) -> Tensor:

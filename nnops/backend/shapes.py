@@ -80,6 +80,13 @@ def reshape(a: Any, shape: Any) -> Tensor:
     return apply("reshape", as_tensor(a), *dims, shape=static)
 
 
+def with_sizes(x: Tensor, sizes: Sequence[Any]) -> Tensor:
+    """`x`, which must prove to have these sizes. None broadcasts, or makes up for another."""
+    for axis in range(x.ndim):
+        x = reshape(x, [*sizes[: axis + 1], *shape(x)[axis + 1 :]])
+    return x
+
+
 def broadcast_to(array: Any, shape: Any) -> Tensor:
     dims, static = split_sizes(shape)
     return apply("broadcast_to", as_tensor(array), *dims, shape=static)

@@ -1,3 +1,144 @@
-"""A linear-chain conditional random field."""
+"""The linear-chain conditional random field."""
 
-__all__: list[str] = []
+from typing import Any
+
+from nnops import backend as K
+from nnops import validate
+from nnops.backend.ctc import IMPOSSIBLE, as_wide_float, or_infinity
+from nnops.backend.shapes import lookup, with_sizes
+from nnops.errors import DTypeError, ShapeError
+from nnops.graph import Tensor, as_tensor
+from nnops.graph.compose import checked
+from nnops.graph.spec import compatible
+from nnops.module import (
+    Init,
+    NNOps,
+    Regularizer,
+    built_in,
+    calling,
+    check_init,
+    first_input,
+    regularize,
+)
+from nnops.module.masks import checked_mask, needed_mask, with_mask
+from nnops.roles import Bias, Weight
+
+__all__ = ["CRF"]
+
+
+@built_in()
+class CRF(NNOps):
+    """The best tags `[B, T]`, as int64, for `scores [B, T, num_tags]`. Train it with `loss`.
+
+    A path scores `start[first tag] + end[last tag]`, plus each step's score for its tag, plus
+    `transitions[tag, next tag]`. A score of `-inf` forbids what it stands for. Masked steps are
+    left out wherever they lie, and get tag 0.
+    """
+
+    def __init__(
+        self,
+        num_tags: int,
+        name: str | None = None,
+        *,
+        W_init: Init = K.initializers.uniform,
+        W_regularizer: Regularizer = None,
+    ) -> None:
+        super().__init__(name)
+        regularize(self, W=W_regularizer)
+        self.num_tags = validate.positive(num_tags, "num_tags")
+        self.W_init = check_init(W_init, "W_init")
+
+    def _initialize(self) -> None:
+        self._check(first_input(self))
+        self.config.create_params(self.W_init, (self.num_tags,) * 2, "transitions", roles=Weight)
+        for name in ("start", "end"):
+            self.config.create_params(0.0, self.num_tags, name, roles=Bias)
+
+    def _check(self, scores: Tensor) -> None:
+        if not compatible(scores.shape, (None, None, self.num_tags)):
+            raise ShapeError.of_op(
+                f"expects scores of shape [batch, time, {self.num_tags}], got {scores.shape}; "
+                f"put Dense({self.num_tags}) before it"
+            )
+
+    def _terms(self, scores: Tensor, step_mask: Tensor | None) -> list[Tensor]:
+        """The scores, the transitions, `start` and `end`, with no -inf to turn into NaN."""
+        self._check(scores)
+        scores = K.reshape(scores, (*K.shape(scores)[:2], self.num_tags))
+        scores = scores if step_mask is None else K.where(step_mask[:, :, None], scores, 0)
+        terms = scores, self.transitions, self.start, self.end
+        return [K.maximum(as_wide_float(term), IMPOSSIBLE) for term in terms]
+
+    def _apply(self, X: Tensor, step_mask: Any = None) -> Tensor:
+        scores, transitions, start, end = self._terms(X, step_mask)
+
+        def ahead(carry: list[Tensor], x: Tensor) -> tuple[list[Tensor], Tensor]:
+            best, has_begun = carry
+            ways = best[:, :, None] + transitions
+            best = K.where(has_begun, K.max(ways, 1), start) + x
+            return [best, K.ones_like(has_begun)], K.argmax(ways, 1)
+
+        def back(tag: Tensor, sources: Tensor) -> tuple[Tensor, Tensor]:
+            return K.sum(sources * K.one_hot(tag, self.num_tags, "int64"), 1), tag
+
+        (best, _), sources = K.scan(ahead, _before_any_step(scores), scores, step_mask=step_mask)
+        last = K.argmax(best + end, 1)
+        return K.scan(back, last, sources, step_mask=step_mask, reverse=True)[1]
+
+    def loss(self, scores: Any, tags: Any, step_mask: Any = None) -> Tensor:
+        """The mean over rows of `-log p(tags)`. The mask defaults to the one that `scores` has."""
+        scores, tags = as_tensor(scores), as_tensor(tags)
+        if not self.is_built:
+            self(scores)
+        with calling.entered(self):
+            if tags.dtype.kind not in "iu":
+                raise DTypeError.of_op(f"expects integer tags, got {tags.dtype}")
+            self._check(scores)
+            if not compatible(tags.shape, scores.shape[:2]):
+                raise ShapeError.of_op(
+                    f"expects tags of shape {scores.shape[:2]}, got {tags.shape}"
+                )
+            real = needed_mask(scores) if step_mask is None else checked_mask(step_mask, scores)
+            terms = self._terms(with_mask(scores, None), real)
+            tags = K.cast(with_sizes(with_mask(tags, None), K.shape(scores)[:2]), "int64")
+            tags = tags if real is None else K.where(real, tags, 0)
+            message = f"{self.name} expects tags from 0 to {self.num_tags - 1} at real steps"
+            tags = checked(tags, (tags >= 0) & (tags < self.num_tags), message)
+            losses = _negative_log_likelihoods(*terms, tags, real)
+            return K.losses.compute_weighted_loss(losses, name="crf_loss")
+
+
+def _before_any_step(scores: Tensor) -> list[Tensor]:
+    """A score for each tag, and whether the row has had a real step."""
+    rows, _, count = K.shape(scores)
+    return [K.zeros((rows, count), scores.dtype), K.zeros((rows, 1), "bool")]
+
+
+def _negative_log_likelihoods(
+    scores: Tensor,
+    transitions: Tensor,
+    start: Tensor,
+    end: Tensor,
+    tags: Tensor,
+    real: Tensor | None,
+) -> Tensor:
+    count = scores.shape[2]
+
+    def step(carry: list[Tensor], x: list[Tensor]) -> tuple[list[Tensor], Tensor]:
+        totals, has_begun, previous = carry
+        totals = K.where(has_begun, K.logsumexp(totals[:, :, None] + transitions, 1), start) + x[0]
+        # Keeping the totals near zero keeps their digits, however long the row.
+        shift = K.stop_gradient(K.max(totals, 1))
+        return [totals - shift[:, None], K.ones_like(has_begun), x[1]], [shift, previous]
+
+    first = [*_before_any_step(scores), K.full(K.shape(scores)[:1], count, "int64")]
+    (totals, has_begun, last), (shifts, previous) = K.scan(
+        step, first, [scores, tags], step_mask=real
+    )
+    moves = K.flatten(K.concatenate([transitions, start[None]]))  # "Tag" `count` is the start.
+    own = K.sum(scores * K.one_hot(tags, count, scores.dtype), 2) + lookup(
+        moves, previous * count + tags
+    )
+    steps = shifts - own if real is None else K.where(real, shifts - own, 0)
+    ending = K.logsumexp(totals + end, 1) - lookup(K.pad(end, (0, 1)), last)
+    return or_infinity(K.sum(steps, 1) + K.where(has_begun[:, 0], ending, 0))

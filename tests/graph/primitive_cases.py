@@ -283,6 +283,32 @@ for name in ("lstm-2-bi-ragged", "gru-1-uni-full"):
     )
 
 
+def padded_in_front(x):
+    lengths = RAGGED["lengths"]
+    return np.stack([np.roll(row, -length, 0) for row, length in zip(x, lengths, strict=True)])
+
+
+RAGGED = cudnn_cases()["lstm-2-bi-ragged"]
+case(
+    "masked_rnn",
+    lambda *_: [padded_in_front(RAGGED["y"]), RAGGED["h"], RAGGED["c"]],
+    padded_in_front(RAGGED["x"]),
+    *(RAGGED[key] for key in ("params", "h0", "c0")),
+    padded_in_front(np.arange(RAGGED["x"].shape[1]) < RAGGED["lengths"][:, None]),
+    build=lambda *inputs: items(
+        apply(
+            "masked_rnn",
+            *inputs,
+            mode="lstm",
+            layers=2,
+            units=RAGGED["h"].shape[2],
+            bidirectional=True,
+        )
+    ),
+    known_axes=1,
+)
+
+
 def looped(reverse, first, xs, tokens, weights, scale):
     """Two carries, one of integers, and captures that are multiplied, broadcast and indexed."""
     loop = Loop(reverse)

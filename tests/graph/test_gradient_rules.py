@@ -43,7 +43,7 @@ def reference(name):
     A third derivative is the second one of the backward primitives.
     """
     case = SMOOTH[name]
-    orders = 2 if name.startswith(("rnn", "scan")) else 3
+    orders = 2 if name.startswith(("rnn", "masked_rnn", "scan")) else 3
     run = K.function(*derivatives(case, "float64", orders), engine="exact")
     arrays = [a.astype(float) if a.dtype.kind == "f" else a for a in case.arrays]
     return run, arrays, run(*arrays)
@@ -56,10 +56,11 @@ def test_every_rule_has_a_case():
         met |= {node.primitive for node in expand(lower(inputs, found[0], training=False)).nodes}
     ruled = {name for name, p in PRIMITIVES.items() if p.gradient not in (None, constant_gradient)}
     internal = {name for name, p in PRIMITIVES.items() if p.is_internal}
-    # Lowering removes the first and a decomposition makes the next. The rest need TensorFlow.
+    # Lowering removes the first. The rest need TensorFlow, or several workers.
     assert (ruled | internal) - met == {
-        *("identity", "checked_lengths"),
+        *("identity", "taped_rnn", "taped_rnn_gradient"),
         *("opaque", "opaque_gradient", "all_reduced"),
+        *("all_reduce", "ordered_all_reduce", "placed"),
     }
 
 

@@ -1,4 +1,4 @@
-"""Conformance cases for the attention ops."""
+"""Conformance cases for the attention ops and the CRF."""
 
 from op_case import STEPS, TIME, Case
 
@@ -19,4 +19,5 @@ CASES = [
     Case("TransformerBlock", lambda: N.TransformerBlock(2, 5, causal=True), WIDE, TIME),
     Case("PositionalEncoding", N.PositionalEncoding, STEPS, TIME),
     Case("PositionalEncoding learned", lambda: N.PositionalEncoding(40), STEPS, TIME),
+    Case("CRF", lambda: N.CRF(3), STEPS, TIME),
 ]
