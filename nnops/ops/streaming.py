@@ -103,8 +103,8 @@ class Stream(NNOps):
         try:
             return as_step(tensors_in(inputs), tensors_in(outputs), self.axis), outputs
         except NotCausal as error:
-            culprit = _op_that_made(error.node, tensors_in(outputs))
-            raise ArgumentError.of_op(f"cannot stream {culprit}: it {error.reason}") from None
+            culprit = _culprit(tensors_in(inputs), tensors_in(outputs), self.axis)
+            raise ArgumentError.of_op(f"cannot stream {culprit}: it {error}") from None
 
     def _fed(self, step: Step, X: Any) -> dict[Tensor, Tensor]:
         chunks = tensors_in(X)
@@ -150,18 +150,25 @@ def _named(states: list[State]) -> dict[str, State]:
     return named
 
 
-def _op_that_made(node: Tensor, outputs: list[Tensor]) -> str:
-    """The path to the innermost op call that holds `node`."""
+def _culprit(inputs: list[Tensor], outputs: list[Tensor], axis: int) -> str:
+    """The path to the first op call whose result cannot be streamed."""
+
+    def is_refused(y: Tensor) -> bool:
+        try:
+            as_step(inputs, [y], axis)
+        except (NotCausal, ArgumentError) as error:  # The latter: `y` lies in the body of a loop.
+            return isinstance(error, NotCausal)
+        return False
+
+    marked = [y for y in topological_order(outputs) if y.origin is not None]
+    node = next(filter(is_refused, marked), marked[-1])
 
     def holds(result: Tensor) -> bool:
         inputs = set(result.origin.inputs) if result.origin else set()
         inside = post_order([result], lambda x: () if x in inputs else x.inputs)
         return node not in inputs and any(x is node for x in inside)
 
-    results = [x for x in topological_order(outputs) if x.origin is not None and holds(x)]
-    calls = dict.fromkeys(x.origin.call for x in reversed(results) if x.origin)
+    calls = dict.fromkeys(x.origin.call for x in reversed(marked) if x.origin and holds(x))
     ops = [call.op for call in calls]
-    labels = [structure.label(parent, op) for parent, op in itertools.pairwise(ops)]
-    if not labels:
-        return place(ops[0])
-    return f"{'/'.join([ops[0].name, *labels])} ({type_name(ops[-1])})"
+    below = [f"{structure.label(a, b)} ({type_name(b)})" for a, b in itertools.pairwise(ops)]
+    return "/".join([place(ops[0]), *below])

@@ -22,6 +22,14 @@ def positions(x):
     return x + K.cast(K.arange(K.shape(x)[1]), x.dtype)[:, None]
 
 
+def smoothed(x):
+    def step(carry, x):
+        count, level = carry["count"] + 1, 0.9 * carry["level"] + x
+        return {"count": count, "level": level}, level / count
+
+    return K.scan(step, {"count": K.zeros(()), "level": K.zeros((K.shape(x)[0], 3))}, x)[1]
+
+
 def recogniser():
     front = [causal(activation="relu"), N.BatchNorm(), N.Conv(4, 3, 2, "causal"), N.Dropout(0.5)]
     return N.Sequence([*front, N.Residual([N.GRU(4)]), N.Pool(2), N.LSTM(3, h0_init=0.0)])
@@ -43,6 +51,22 @@ MODELS = {
     ),
     "positions": lambda: N.Sequence([N.Pool(2, mode="avg"), positions]),
     "running sum": lambda: N.Lambda(lambda x: K.cumsum(x, 1)),
+    "scan": lambda: N.Lambda(smoothed),
+    "causal pools": lambda: N.Sequence([N.Pool(3, 2, "causal"), N.Pool(2, 1, "causal", "avg")]),
+    "depthwise": lambda: causal(groups=3, strides=2),
+    "transformer": lambda: N.Sequence(
+        [N.Conv(4, 2, 2), N.PositionalEncoding(), N.TransformerBlock(2, 5, causal=True)]
+    ),
+    "masks": lambda: N.Sequence(
+        [
+            lambda x: K.where(x[..., :1] > 0.5, 0.0, x),
+            N.Masking(0.0),
+            causal(),
+            N.GRU(4),
+            N.MultiHeadAttention(2, causal=True),
+            N.Pool(2, pad="causal"),
+        ]
+    ),
     "stateful": lambda: N.Sequence([causal(), N.LSTM(3, stateful=True, c0_init=0.0)]),
     "frames as images": lambda: N.Sequence(
         [lambda x: x[..., None], N.TimeDistributed([N.Conv(2, 2), N.GRU(2), N.Flatten()]), causal()]
@@ -172,7 +196,7 @@ def context(x):
         (N.Lambda(lambda x: x + np.ones((24, 1))), "24 steps"),
         (N.Lambda(lambda x: x[:, :-1] + x[:, ::2]), "different lengths"),
         (N.Lambda(lambda x: x + K.random_normal(K.shape(x))), "random"),
-        (N.Lambda(context), "Lambda.*to earlier steps"),
+        (N.Lambda(context), "Lambda.*at earlier steps"),
     ],
 )
 def test_what_looks_ahead_is_refused_by_name(ahead, message):

@@ -7,11 +7,13 @@ for all of it. Each tensor with a time axis then becomes the steps that one more
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nnops.graph.passes.lowering import live_nodes
-from nnops.graph.passes.streaming.flows import Flow, NotCausal, State
+from nnops.graph.passes.lowering import lower
+from nnops.graph.passes.streaming.flows import NotCausal, State
 from nnops.graph.passes.streaming.rewriter import Rewriter
 from nnops.graph.passes.streaming.rules import rewrite_node
 from nnops.graph.tensor import Tensor
+from nnops.graph.traversal import topological_order
+from nnops.roles import CarriedState, RandomState, has_roles
 
 __all__ = ["NotCausal", "State", "Step", "as_step"]
 
@@ -26,14 +28,15 @@ class Step(NamedTuple):
 
 def as_step(inputs: Sequence[Tensor], outputs: Sequence[Tensor], axis: int) -> Step:
     """The step for `outputs` outside training. The `inputs` share an unknown length on `axis`."""
-    rewriter = Rewriter(inputs, axis)
-    for node in live_nodes(outputs, inputs, training=False):
+    program = lower(inputs, outputs, training=False)
+    for variable, _ in program.updates:
+        if has_roles(variable, RandomState):
+            raise NotCausal("draws random numbers, which would differ with the chunks")
+        if not has_roles(variable, CarriedState):
+            raise NotCausal(f"assigns to {variable!r} at each call")
+    r = Rewriter(program.inputs, axis)
+    for node in topological_order(program.outputs):
         if node.inputs:
-            rewriter.node = node
-            rewriter.record(node, rewrite_node(rewriter, node))
-    results = []
-    for y in outputs:
-        rewriter.node = y
-        is_flow = isinstance(rewriter.values.get(y), Flow)
-        results.append(rewriter.unmerged(y).chunk if is_flow else rewriter.tensor(y))
-    return Step(rewriter.chunks, results, rewriter.states)
+            r.record(node, rewrite_node(r, node))
+    results = [r.flow(y).chunk if r.is_flow(y) else r.tensor(y) for y in program.outputs]
+    return Step(r.chunks, results, r.states)

@@ -15,11 +15,7 @@ Count = Any  # an int, or an int64 scalar
 
 
 class NotCausal(Exception):
-    """`node` cannot be computed a chunk at a time. `reason` goes on from the name of its op."""
-
-    def __init__(self, node: Tensor, reason: str) -> None:
-        super().__init__(reason)
-        self.node, self.reason = node, reason
+    """Why a graph cannot be computed a chunk at a time, in words that go on from "it"."""
 
 
 @dataclass(eq=False)

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 from nnops.graph.build import make_placeholder
 from nnops.graph.compose import as_tensor, binary, size
@@ -26,18 +26,17 @@ class Length:
     """Stands for a number computed from the sequence's length, which no chunk knows."""
 
 
-class Summary:
+class Summary(NamedTuple):
     """A value with no time axis, such as a final state: that of the sequence so far."""
 
-    def __init__(self, tensor: Tensor, source: Tensor) -> None:
-        self.tensor, self.source = tensor, source
+    tensor: Tensor
 
 
 Value = Tensor | Flow | Length | Summary
 
 
 class Rewriter:
-    """`values` has what stands for each node. `node` is the one that a refusal is about."""
+    """`values` has what stands for each node."""
 
     def __init__(self, inputs: Sequence[Tensor], axis: int) -> None:
         steps = Size.unknown()
@@ -45,7 +44,6 @@ class Rewriter:
             make_placeholder(Spec([*x.sizes[:axis], steps, *x.sizes[axis + 1 :]], x.dtype))
             for x in inputs
         ]
-        self.node = inputs[0]
         self.values: dict[Tensor, Value | list[Value]] = {}
         self.states: list[State] = []
         self._batch = inputs[0].sizes[int(axis == 0)]
@@ -56,9 +54,6 @@ class Rewriter:
         clock = Clock(size(self.chunks[0], axis), Fraction(1))
         for x, chunk in zip(inputs, self.chunks, strict=True):
             self.record(x, Flow(chunk, axis, clock))
-
-    def refusal(self, reason: str) -> NotCausal:
-        return NotCausal(self.node, reason)
 
     def record(self, node: Tensor, value: Value | list[Value]) -> None:
         self.values[node] = value
@@ -83,16 +78,16 @@ class Rewriter:
         """For a node with no time axis."""
         value = self.values.get(x, x)
         if isinstance(value, Length):
-            raise self.refusal("uses the length of the whole sequence")
+            raise NotCausal("uses the length of the whole sequence")
         if isinstance(value, Flow):
-            raise self.refusal("needs all the steps at once")
+            raise NotCausal("needs all the steps at once")
         assert not isinstance(value, list)
         return value.tensor if isinstance(value, Summary) else value
 
     def constant(self, x: Tensor) -> Tensor:
         """For a node that is used with each step, and so must be the same for every chunk."""
-        if isinstance(value := self.values.get(x), Summary):
-            raise NotCausal(value.source, "gives a result for the whole sequence to earlier steps")
+        if isinstance(self.values.get(x), Summary):
+            raise NotCausal("uses a result of the whole sequence at earlier steps")
         return self.tensor(x)
 
     def waiting(self, x: Tensor) -> Flow:
@@ -114,7 +109,7 @@ class Rewriter:
 
     def unmerged(self, x: Tensor, lead: bool = False) -> Flow:
         if (flow := self.waiting(x) if lead else self.flow(x)).is_merged:
-            raise self.refusal("works along an axis in which time is merged with another")
+            raise NotCausal("works along an axis in which time is merged with another")
         return flow
 
     # Sizes.
@@ -125,7 +120,7 @@ class Rewriter:
     def of_length(self, n: Dim) -> Flow:
         """A flow whose time axis has the size `n` in the whole sequence."""
         if n not in self._by_length:
-            raise self.refusal("uses the length of the whole sequence")
+            raise NotCausal("uses the length of the whole sequence")
         return self.flow(self._by_length[n])
 
     def scalar(self, n: Dim) -> Count:
@@ -140,7 +135,7 @@ class Rewriter:
         if symbol in self._scalars:
             return self._scalars[symbol]
         if symbol.operation in (None, "broadcast", "reshaped"):
-            raise self.refusal("has a size that depends on the data")
+            raise NotCausal("has a size that depends on the data")
         assert symbol.operation
         return binary(symbol.operation, *map(self.scalar, symbol.operands))
 
@@ -172,7 +167,7 @@ class Rewriter:
         lengths = [x.sizes[flow.axis] for x, flow in flows.items()]
         rates = {flow.clock.rate for flow in flows.values()}
         if len(rates) > 1 or any(n != lengths[0] and not roots([n - lengths[0]]) for n in lengths):
-            raise self.refusal("joins sequences of different lengths")
+            raise NotCausal("joins sequences of different lengths")
         states = [self.remember("queue", flow.zeros(0), flow.axis) for flow in flows.values()]
         queues = [
             joined([state.old, flow.chunk], flow.axis)

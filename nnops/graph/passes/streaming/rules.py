@@ -14,8 +14,7 @@ import numpy as np
 from nnops.graph import geometry
 from nnops.graph.build import apply, apply_sized, as_size, items, make_constant
 from nnops.graph.compose import as_tensor, cast, size
-from nnops.graph.passes.lowering import handed_on
-from nnops.graph.passes.streaming.flows import Flow, joined, resized, steps_of
+from nnops.graph.passes.streaming.flows import Flow, NotCausal, joined, resized, steps_of
 from nnops.graph.passes.streaming.rewriter import Length, Rewriter, Summary, Value
 from nnops.graph.primitives.indexing import is_whole
 from nnops.graph.primitives.loops import split_inputs
@@ -24,7 +23,6 @@ from nnops.graph.registry import PRIMITIVES, size_inputs
 from nnops.graph.sizes import Dim, Size, roots
 from nnops.graph.spec import INT64
 from nnops.graph.tensor import Tensor
-from nnops.roles import CarriedState, has_roles
 
 Result = Value | list[Value]
 
@@ -36,14 +34,8 @@ def rewrite_node(r: Rewriter, node: Tensor) -> Result:
     found = [r.values.get(x, x) for x in node.inputs if x.parts is None]
     if node.primitive == "item":
         return _item(r, node)
-    if node.primitive == "random":
-        raise r.refusal("draws random numbers, which would differ with the chunks")
-    if node.primitive == "update" and not has_roles(node.inputs[1], CarriedState):
-        raise r.refusal(f"assigns to {node.inputs[1]!r} at each call")
-    # A stateful op's own state is left alone: the stream starts afresh, and keeps its own.
-    source = 1 if node.primitive == "carry" else handed_on(node, training=False)
-    if source is not None:
-        return r.values.get(node.inputs[source], node.inputs[source])
+    if node.primitive == "carry":  # The stream starts afresh, and leaves an op's own state alone.
+        return r.values.get(node.inputs[1], node.inputs[1])
     if node.primitive == "size" and r.is_flow(node.inputs[0]):
         flow = r.waiting(node.inputs[0])
         return Length() if flow.axis == node.attrs["axis"] else reapplied(node, [flow.chunk])
@@ -61,10 +53,9 @@ def rewrite_node(r: Rewriter, node: Tensor) -> Result:
         if all(a is b for a, b in zip(inputs, node.inputs, strict=True))
         else reapplied(node, inputs)
     )
-    summary = next((x for x in found if isinstance(x, Summary)), None)
-    if summary is None or node.primitive == "size":
+    if node.primitive == "size" or not any(isinstance(x, Summary) for x in found):
         return y
-    return [Summary(z, summary.source) for z in items(y)] if y.parts else Summary(y, summary.source)
+    return list(map(Summary, items(y))) if y.parts else Summary(y)
 
 
 def _is_size(node: Tensor) -> bool:
@@ -89,17 +80,17 @@ def _step_by_step(r: Rewriter, node: Tensor) -> Result:
     rule = PRIMITIVES[node.primitive].rows
     signature = rule(node, *node.inputs, **node.attrs) if rule else None
     if signature is None:
-        raise r.refusal(f"uses {node.attrs.get('label', node.primitive)}, which has no stream")
+        raise NotCausal(f"uses {node.attrs.get('label', node.primitive)}, which has no stream")
     operands = list(zip(node.inputs, map(list, signature.inputs), strict=True))
     labels = {own[r.waiting(x).axis] for x, own in operands if r.is_flow(x)}
     label = labels.pop()
     if labels or label is None or any(label not in own for own in signature.results):
-        raise r.refusal(_LOOKS_AHEAD)
+        raise NotCausal(_LOOKS_AHEAD)
     flows = r.in_step([x for x in node.inputs if r.is_flow(x)])
     inputs = _operands(r, node, flows)
     for x, own in operands:
         if label in own and x not in flows and (steps := x.shape[own.index(label)]) != 1:
-            raise r.refusal(f"is made for sequences of {steps or 'a given number of'} steps")
+            raise NotCausal(f"is made for sequences of {steps or 'a given number of'} steps")
     y, like = reapplied(node, inputs), next(iter(flows.values()))
     results: list[Value] = [
         like._replace(chunk=chunk, axis=list(own).index(label))
@@ -114,7 +105,7 @@ def _step_by_step(r: Rewriter, node: Tensor) -> Result:
 def _time_axis(r: Rewriter, node: Tensor) -> int:
     axes = [axis for axis, n in enumerate(node.sizes) if r.is_length(n)]
     if len(axes) != 1:
-        raise r.refusal(_LOOKS_AHEAD if axes else "is made for sequences of one length")
+        raise NotCausal(_LOOKS_AHEAD if axes else "is made for sequences of one length")
     return axes[0]
 
 
@@ -130,7 +121,7 @@ def _broadcast_to(r: Rewriter, node: Tensor) -> Flow:
     like = r.flow(x) if r.is_flow(x) else r.of_length(node.sizes[axis])
     source = like.chunk if r.is_flow(x) else r.constant(x)
     if r.is_flow(x) and like.axis + node.ndim - x.ndim != axis:
-        raise r.refusal(_LOOKS_AHEAD)
+        raise NotCausal(_LOOKS_AHEAD)
     return _sized(r, node, source, like._replace(axis=axis))
 
 
@@ -144,7 +135,7 @@ def _ratio(a: Dim, b: Dim) -> Dim | None:
 def _reshape(r: Rewriter, node: Tensor) -> Flow:
     x, axis = node.inputs[0], _time_axis(r, node)
     if not r.is_flow(x):
-        raise r.refusal("is made for sequences of one length")
+        raise NotCausal("is made for sequences of one length")
     flow = r.flow(x)
     outer = _ratio(flow.outer * math.prod(x.sizes[: flow.axis]), math.prod(node.sizes[:axis]))
     old, new = flow.inner * math.prod(x.sizes[flow.axis + 1 :]), math.prod(node.sizes[axis + 1 :])
@@ -155,7 +146,7 @@ def _reshape(r: Rewriter, node: Tensor) -> Flow:
     if outer is not None and inner is not None:
         return _sized(r, node, flow.chunk, Flow(flow.chunk, axis, flow.clock, outer, inner))
     if outer != 1 or not isinstance(group, int):
-        raise r.refusal(_LOOKS_AHEAD)
+        raise NotCausal(_LOOKS_AHEAD)
 
     def stacked(steps: Tensor) -> Tensor:
         count = size(steps, flow.axis) // group
@@ -169,7 +160,7 @@ def _arange(r: Rewriter, node: Tensor) -> Flow:
     """Positions go on from chunk to chunk."""
     like = r.of_length(as_size(node.inputs[0]))
     if like.is_merged:
-        raise r.refusal("picks steps by their place in the whole batch")
+        raise NotCausal("picks steps by their place in the whole batch")
     count = as_tensor(like.clock.count, INT64)
     state = r.remember("position", make_constant(np.zeros(1, INT64)))
     state.new = state.old + count
@@ -194,12 +185,12 @@ def _index(r: Rewriter, node: Tensor) -> Value:
         return _rearranged(r, node, axis)
     if entry in (-1, (-1, None, None), (-1, None, 1)):
         flow = r.unmerged(x)
-        return Summary(reapplied(node, [r.after("last", flow, flow.zeros(1))[1].new]), node)
+        return Summary(reapplied(node, [r.after("last", flow, flow.zeros(1))[1].new]))
     if isinstance(entry, int):
-        raise r.refusal("picks one step of the sequence, other than the last")
+        raise NotCausal("picks one step of the sequence, other than the last")
     start, stop, stride = entry[0] or 0, entry[1], entry[2] or 1
     if start < 0 or stride < 0 or (stop is not None and stop >= 0):
-        raise r.refusal(_LOOKS_AHEAD if stride < 0 else "keeps a fixed number of steps")
+        raise NotCausal(_LOOKS_AHEAD if stride < 0 else "keeps a fixed number of steps")
     return r.windows(x, start - (stop or 0) + 1, stride, lambda y: reapplied(node, [y]), axis)
 
 
@@ -207,7 +198,7 @@ def _pad(r: Rewriter, node: Tensor) -> Flow | None:
     (x,), widths = node.inputs, list(node.attrs["widths"])
     before, after = widths[r.waiting(x).axis]
     if after:
-        raise r.refusal(f"pads the end, so it {_NEEDS_THE_END}; pad in front")
+        raise NotCausal(f"pads the end, so it {_NEEDS_THE_END}; pad in front")
     if not before:
         return None
     flow = r.unmerged(x)
@@ -222,13 +213,13 @@ def _concatenate(r: Rewriter, node: Tensor) -> Flow | None:
     if all(r.waiting(x).axis != node.attrs["axis"] for x in node.inputs if r.is_flow(x)):
         return None
     if any(map(r.is_flow, before)):
-        raise r.refusal(f"adds steps after the sequence, so it {_NEEDS_THE_END}")
+        raise NotCausal(f"adds steps after the sequence, so it {_NEEDS_THE_END}")
     flow = r.unmerged(last)
     if not before:
         return flow
     lead = joined(list(map(r.constant, before)), flow.axis)
     if lead.shape[flow.axis] is None:
-        raise r.refusal("puts an unknown number of steps in front of the sequence")
+        raise NotCausal("puts an unknown number of steps in front of the sequence")
     sizes = resized(flow.chunk, flow.axis, size(lead, flow.axis))
     return flow._replace(lead=apply_sized("reshape", lead, sizes))
 
@@ -250,13 +241,13 @@ def _window(r: Rewriter, node: Tensor) -> Flow | None:
     if node.primitive == "conv_transpose":
         # "same" cuts what overhangs from both ends, and "valid" keeps it as a tail.
         if span - stride > (attrs["padding"] == "same") or attrs["size"][axis - 1]:
-            raise r.refusal(f"spreads a step beyond its stride, so it {_NEEDS_THE_END}")
+            raise NotCausal(f"spreads a step beyond its stride, so it {_NEEDS_THE_END}")
         flow = r.unmerged(x)
         steps, _ = r.after("window", flow, flow.zeros(1))
         clock = flow.clock.derived(flow.clock.count * stride, factor=Fraction(stride))
         return Flow(steps_of(compute(steps), axis, stride, clock.count), axis, clock)
     if attrs["padding"] == "same" and span > 1:
-        raise r.refusal(f'{_LOOKS_AHEAD} with pad="same"; use "causal" or "valid"')
+        raise NotCausal(f'{_LOOKS_AHEAD} with pad="same"; use "causal" or "valid"')
     return r.windows(x, span, stride, compute, axis)
 
 
@@ -275,7 +266,7 @@ def _recurrence(
     inputs, like, states = _operands(r, node, flows), next(iter(flows.values())), []
     for carry in carries:
         if node.inputs[carry] in flows:
-            raise r.refusal(_LOOKS_AHEAD)
+            raise NotCausal(_LOOKS_AHEAD)
         first = inputs[carry]
         states.append(state := r.remember("recurrent", first if first.ndim else first[None]))
         inputs[carry] = state.old if first.ndim else state.old[0]
@@ -283,10 +274,7 @@ def _recurrence(
     for carry, final, state in zip(carries, finals, states, strict=True):
         results[final] = apply("where", has_steps, results[final], inputs[carry])
         state.new = results[final] if results[final].ndim else results[final][None]
-    return [
-        Summary(y, node) if i in finals else like.result(y, like.axis)
-        for i, y in enumerate(results)
-    ]
+    return [Summary(y) if i in finals else like.result(y, like.axis) for i, y in enumerate(results)]
 
 
 def _along(r: Rewriter, nodes: Sequence[Tensor], axis: int) -> dict[Tensor, Flow] | None:
@@ -295,7 +283,7 @@ def _along(r: Rewriter, nodes: Sequence[Tensor], axis: int) -> dict[Tensor, Flow
     if not any(has_time):
         return None
     if not all(has_time):
-        raise r.refusal("is made for sequences of one length")
+        raise NotCausal("is made for sequences of one length")
     for x in nodes:
         r.unmerged(x)
     return r.in_step(nodes)
@@ -307,9 +295,9 @@ def _rnn(r: Rewriter, node: Tensor) -> Result | None:
     if not (flows := _along(r, [x, *(mask for mask in rest if mask.ndim == 2)], 1)):
         return None
     if node.attrs["bidirectional"]:
-        raise r.refusal(f"is bidirectional, so it {_LOOKS_AHEAD}")
+        raise NotCausal(f"is bidirectional, so it {_LOOKS_AHEAD}")
     if rest[-1].ndim == 1:
-        raise r.refusal(f"takes lengths, so it {_NEEDS_THE_END}")
+        raise NotCausal(f"takes lengths, so it {_NEEDS_THE_END}")
     return _recurrence(r, node, flows, states, [i - 1 for i in states])
 
 
@@ -320,7 +308,7 @@ def _scan(r: Rewriter, node: Tensor) -> Result | None:
     if not (flows := _along(r, sequences, 0)):
         return None
     if node.attrs["reverse"]:
-        raise r.refusal(f"runs backwards, so it {_LOOKS_AHEAD}")
+        raise NotCausal(f"runs backwards, so it {_LOOKS_AHEAD}")
     return _recurrence(r, node, flows, range(len(carries)), range(len(carries)))
 
 
@@ -344,7 +332,7 @@ def _attention(r: Rewriter, node: Tensor) -> Flow | None:
     if not _along(r, [k, v], axis):
         return None
     if not node.attrs["causal"] or not _along(r, [q], axis):
-        raise r.refusal(f"attends to later steps, so it {_LOOKS_AHEAD}; make it causal")
+        raise NotCausal(f"attends to later steps, so it {_LOOKS_AHEAD}; make it causal")
     flows = r.in_step([x for x in node.inputs if r.is_flow(x)])
     inputs = _operands(r, node, flows)
     cached = {1: "keys", 2: "values"}
@@ -353,7 +341,7 @@ def _attention(r: Rewriter, node: Tensor) -> Flow | None:
         if along not in (None, -1, -2) or any(
             n != 1 for i, n in zip((-1, -2), mask.shape[::-1], strict=False) if i != along
         ):
-            raise r.refusal("has a mask that is made for sequences of one length")
+            raise NotCausal("has a mask that is made for sequences of one length")
         cached |= {position: "mask"} if along == -1 else {}
     for position, kind in cached.items():
         flow = flows[node.inputs[position]]
