@@ -114,7 +114,7 @@ def tensorflow_functions():
 
     x = K.placeholder((None, 4))
     z = tf.math.asinh(N.Dense(3)(x))
-    mixed = tf.sort(z, axis=0) * z + tf.cumsum(z)
+    mixed = tf.sort(z, axis=0) * z + tf.math.cumulative_logsumexp(z)
     # In one order on every worker, and in whichever order, the rows have the same sum.
     shuffled = tf.random.shuffle(K.stop_gradient(z))
     loss = K.mean(mixed) + K.mean(shuffled) + tf.math.reduce_euclidean_norm(z)
@@ -144,10 +144,61 @@ def float64():
     return trainer([x], K.std(x * w + 1) + K.mean(K.dot(x, w))), [(randn(n, 2),) for n in SIZES]
 
 
+@scenario
+def masks():
+    tokens, y = K.placeholder((None, None), "int64"), K.placeholder((None,), "int64")
+    ops = [N.Embedding(3, 4, mask_zero=True), N.BatchNorm(), N.MultiHeadAttention(2)]
+    logits = N.Sequence([*ops, N.GRU(3, return_sequences=False)])(tokens)
+    loss = K.losses.sparse_softmax_cross_entropy(y, logits)
+    return trainer([tokens, y], loss, logits), [(classes(n, 4), classes(n)) for n in SIZES]
+
+
+def ragged_batches():
+    return [(randn(n, 4, 3), (np.arange(n) + 2) % 5) for n in SIZES]
+
+
+@scenario
+def scan():
+    x, lengths = K.placeholder((None, None, 3)), K.placeholder((None,), "int64")
+    dense = N.Dense(3, activation=K.tanh)
+
+    def step(state, frame):
+        best = K.take_along_axis(frame, K.argmax(frame, axis=1)[:, None], axis=1)
+        state = dense(K.concatenate([state, frame], axis=1)) * best
+        return state, state
+
+    last, states = K.scan(step, K.zeros((K.shape(x)[0], 3)), x, lengths=lengths)
+    return trainer([x, lengths], K.mean(last) + K.mean(states**2), states), ragged_batches()
+
+
+def scan_with_a_counter():
+    x, dense = K.placeholder((None, None, 3)), N.Dense(3)
+
+    def step(carry, frame):
+        state, count = carry
+        inner, _ = K.scan(lambda s, cell: (K.tanh(s + cell[:, None]), None), state, dense(frame))
+        return (inner / count, count + K.sum(dense.parameters[0] ** 2)), inner
+
+    (_, count), states = K.scan(step, (x[:, 0], 1.0), x, reverse=True)
+    return trainer([x], K.mean(states) / count, count), [batch[:1] for batch in ragged_batches()]
+
+
+def scan_that_mixes_rows():
+    x, cell = K.placeholder((None, None, 3)), N.Dense(3)
+
+    def step(state, frame):
+        state = K.tanh(cell(state + frame))
+        return state - K.mean(state, axis=0) / 2, state
+
+    _, states = K.scan(step, x[:, 0], x)
+    return trainer([x], K.mean(states**2), states), [batch[:1] for batch in ragged_batches()]
+
+
 def dropout():
     x = K.placeholder((None, 64))
     per_row, shared = K.dropout(x), K.dropout(x, noise_shape=(1, None))
-    return K.function([x], [per_row, shared], training=True), [(np.ones((4, 64)),)] * 2
+    _, steps = K.scan(lambda _, frame: (None, K.dropout(frame)), None, K.stack([x, x], axis=1))
+    return K.function([x], [per_row, shared, steps], training=True), [(np.ones((4, 64)),)] * 2
 
 
 def run(build, split=lambda function: function, seed=1):

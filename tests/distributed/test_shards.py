@@ -39,6 +39,12 @@ def test_a_sharded_step_equals_the_whole_one(name):
     assert_like_the_whole(step_scenarios.SCENARIOS[name])
 
 
+@pytest.mark.parametrize("name", ["scan_with_a_counter", "scan_that_mixes_rows"])
+def test_a_loop_is_gathered_only_if_its_body_mixes_rows(name):
+    warnings = assert_like_the_whole(getattr(step_scenarios, name))["warnings"]
+    assert ["scan may mix the rows" in warning for warning in warnings] == [True] * ("mix" in name)
+
+
 @pytest.mark.parametrize("engine", ["tensorflow", "torch"])
 def test_the_other_engines_take_shards(engine):
     require_engine(engine)
@@ -74,8 +80,9 @@ def test_rows_come_back_bit_for_bit():
 
 
 def test_each_shard_has_its_own_draws():
-    (per_row, shared), (later, _) = step_scenarios.run(step_scenarios.dropout, sharded)["outputs"]
-    assert len(np.unique([*per_row, *later], axis=0)) == 8
+    (per_row, shared, steps), later = step_scenarios.run(step_scenarios.dropout, sharded)["outputs"]
+    assert len(np.unique([*per_row, *later[0]], axis=0)) == 8
+    assert len(np.unique(np.reshape([steps, later[2]], (16, -1)), axis=0)) == 16
     assert len(np.unique(shared, axis=0)) == 1 and 0 < np.mean(shared == 0) < 1
 
 

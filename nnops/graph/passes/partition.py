@@ -18,15 +18,24 @@ from typing import NamedTuple
 import numpy as np
 
 from nnops.errors import FallbackWarning, ShapeError
-from nnops.graph.build import apply, apply_sized, fill_shape, items, make_constant
+from nnops.graph.build import (
+    apply,
+    apply_sized,
+    fill_shape,
+    items,
+    make_constant,
+    make_placeholder,
+    recording,
+)
 from nnops.graph.compose import binary, cast, size
 from nnops.graph.passes.collectives import Team, behind_losses, fuse, sum_over_shards
-from nnops.graph.passes.rows import Cut, Rows
+from nnops.graph.passes.rows import Body, Cut, Rows
 from nnops.graph.passes.unrolling import unroll
-from nnops.graph.program import Program, reapplied
+from nnops.graph.primitives.loops import closed
+from nnops.graph.program import Program, bodies_of, reapplied
 from nnops.graph.registry import PRIMITIVES, label, size_inputs
 from nnops.graph.sizes import Dim, Size, counts_rows
-from nnops.graph.spec import INT64
+from nnops.graph.spec import INT64, Spec
 from nnops.graph.tensor import Tensor
 
 
@@ -66,11 +75,12 @@ class _Partitioner:
     def __init__(self, rows: Rows, team: Team, shards: int, index: Tensor) -> None:
         self._rows, self._team, program = rows, team, rows.program
         self._count, self._index = shards, index
-        self._wholes = {x: x for x in (*program.inputs, *program.nodes) if not x.inputs}
+        self._wholes = {x: x for x in (*program.inputs, *rows.nodes) if not x.inputs}
         self._shards: dict[Tensor, _Shard] = {}
         self._results: dict[Tensor, Sequence[Tensor | _Shard]] = {}  # of nodes that have several
         self._differentiated = set(behind_losses(program.nodes))
         self._targets = {x for node in program.find("gradients") for x in node.inputs[1:]}
+        self._sums = 0  # how many have been made
         self._gathering: set[str] = set()
         self._unsplit: dict[Tensor, str] = {}  # whole nodes that hold rows, and what made them so
         # Shards whose whole is cheaper to make than to gather.
@@ -108,6 +118,8 @@ class _Partitioner:
             found = [shard.length if axis == shard.axis else apply("size", shard.local, axis=axis)]
         elif node.primitive == "gradients":
             found = self._gradients(*node.inputs)
+        elif body := self._rows.bodies.get(node):
+            found = self._through_body(node, body) or [*self._on_all_rows(node)]
         elif node in self._rows.cuts:
             found = self._on_own_rows(node, self._rows.cuts[node])
         else:
@@ -167,9 +179,50 @@ class _Partitioner:
             self._unsplit[node] = self._unsplit[leader]
         local = reapplied(node, inputs)
         return [
-            sum_over_shards(result) if at is None else _Shard(result, at, length)
+            self._sum(result) if at is None else _Shard(result, at, length)
             for result, at in zip(items(local) or [local], cut.results, strict=True)
         ]
+
+    def _through_body(self, node: Tensor, body: Body) -> list[Tensor | _Shard] | None:
+        """A loop or a branch on this shard's rows, unless its body needs those of others."""
+        cut, fed = self._rows.cuts[node], []
+        operands = [
+            self._whole(x)
+            if at is None
+            else self._part(node, x, at, self._size(x, at), x.sizes[at])
+            for x, at in zip(body.operands, cut.inputs, strict=False)
+        ]
+        for inner, x, own, at in zip(body.fed, body.operands, operands, cut.inputs, strict=False):
+            dropped = x.ndim - inner.ndim
+            fed.append(make_placeholder(Spec(own.sizes[dropped:], own.dtype)))
+            if at is None:
+                self._wholes[inner] = fed[-1]
+            else:
+                self._shards[inner] = _Shard(fed[-1], at - dropped, self._size(x, at))
+
+        def own_part(y: Tensor) -> Tensor:
+            return self._shards[y].local if y in self._rows.axis else self._whole(y)
+
+        sums_before = self._sums
+        with recording() as made:
+            for inner in body.nodes:
+                if inner.inputs:
+                    self._translate(inner)
+            sides = [list(map(own_part, side)) for side in body.sides]
+        if self._sums > sums_before:
+            return None
+        programs, captures = closed(fed, sides, () if fed else made)
+        attrs = {**node.attrs, **dict(zip(bodies_of(node), programs, strict=True))}
+        results = items(apply(node.primitive, *operands, *captures, **attrs))
+        return [
+            local if at is None else _Shard(local, at, self._length(y))
+            for local, at, y in zip(results, cut.results, body.sides[0], strict=True)
+        ]
+
+    def _length(self, y: Tensor) -> Tensor:
+        """Of the axis that has the rows of a body's output, for use outside the body."""
+        each = self._rows.entries_per_row(y)
+        return self.batch if each == 1 else self.batch * each
 
     def _resized(self, node: Tensor, cut: Cut) -> _Shard:
         """A node with a `shape` attribute, for this shard's rows."""
@@ -195,11 +248,15 @@ class _Partitioner:
         wrt = [s.local if s else self._wholes[x] for s, x in zip(shards, targets, strict=True)]
         found, count = items(apply("gradients", self._whole(loss), *wrt)), self._count
         return [
-            shard._replace(local=gradient / count) if shard else sum_over_shards(gradient) / count
+            shard._replace(local=gradient / count) if shard else self._sum(gradient) / count
             for shard, gradient in zip(shards, found, strict=True)
         ]
 
     # Going between the whole and this shard's part.
+
+    def _sum(self, part: Tensor) -> Tensor:
+        self._sums += 1
+        return sum_over_shards(part)
 
     def _size(self, x: Tensor, axis: int) -> Tensor:
         shard = self._shards.get(x)
@@ -237,7 +294,7 @@ class _Partitioner:
         if tensor not in self._wholes:
             local, axis, length = self._shards[tensor]
             placed = apply("placed", local, self._span(length)[0], length, axis=axis)
-            self._wholes[tensor] = sum_over_shards(placed)
+            self._wholes[tensor] = self._sum(placed)
         return self._wholes[tensor]
 
     def _operand(self, node: Tensor, tensor: Tensor) -> Tensor:
@@ -250,7 +307,7 @@ class _Partitioner:
         # A constant condition would let the others prune an all-reduce that the first waits in.
         is_first = binary("minimum", self.batch, 0) >= self._index
         zero = make_constant(np.zeros((), value.dtype))
-        return sum_over_shards(apply("where", is_first, value, zero))
+        return self._sum(apply("where", is_first, value, zero))
 
 
 def _hidden(index: int) -> Tensor:

@@ -12,11 +12,12 @@ import numpy as np
 from nnops.graph.build import apply, as_size, constant_value, make_placeholder
 from nnops.graph.compose import cast, size
 from nnops.graph.passes.decomposition import decompose
-from nnops.graph.program import Program
+from nnops.graph.program import Program, bodies_of, rewrite
 from nnops.graph.registry import PRIMITIVES, Signature, size_inputs
-from nnops.graph.sizes import Dim, Size, counts_rows
+from nnops.graph.sizes import Dim, Size, counts_rows, roots
 from nnops.graph.spec import INT64, Spec
 from nnops.graph.tensor import Tensor
+from nnops.graph.traversal import post_order
 
 Axes = Sequence[int | None]
 
@@ -30,6 +31,15 @@ class Cut(NamedTuple):
     results: Axes  # where each result has the rows; `None` if it is a sum over them
 
 
+class Body(NamedTuple):
+    """The inside of a loop or a branch, written on the very tensors that it captures."""
+
+    operands: Sequence[Tensor]  # the inputs that are no captures
+    fed: Sequence[Tensor]  # what stands for each carry, and for one step of each sequence
+    nodes: Sequence[Tensor]
+    sides: Sequence[Sequence[Tensor]]  # the outputs of the loop's step, or of each branch
+
+
 class Rows:
     """The analysis of a program whose inputs have their rows on `axes`.
 
@@ -37,6 +47,8 @@ class Rows:
     `cuts` the nodes that can be computed row by row. `mixers` has each tensor that depends on other
     rows, on their number or on their order, with the node where that began. `own_rows` has each
     `take` from a flattened batch whose indices add in their row's offset, with those indices.
+    `bodies` has the inside of each loop or branch among the `cuts`, whose nodes are in all of the
+    above. A result of one that has no rows is not a sum over them, unless its body makes it so.
     """
 
     def __init__(self, program: Program, axes: Axes) -> None:
@@ -52,10 +64,10 @@ class Rows:
         self.mixers: dict[Tensor, Tensor] = {variable: variable for variable, _ in program.updates}
         self.own_rows: dict[Tensor, Tensor] = {}
         self._offsets: dict[Tensor, Dim] = {}  # integers that grow by this much with each row
-        for node in self.program.nodes:
-            if node.inputs:
-                self._place(node)
-                self._trace_mixing(node)
+        self.bodies: dict[Tensor, Body] = {}
+        self.nodes: set[Tensor] = set()  # the program's, and those of the bodies
+        self._inner: set[Tensor] = set()
+        self._visit(self.program.nodes)
 
     @property
     def obstacle(self) -> Tensor | None:
@@ -69,6 +81,8 @@ class Rows:
         """For each of `own_rows`, how many of its indices point to another row after all."""
         counts = []
         for take, indices in self.own_rows.items():
+            if take in self._inner:  # which cannot be checked, so its loop counts as a mixer
+                continue
             rows = size(next(iter(self.axis)), self.axis[next(iter(self.axis))])
             axis, length = self.axis[indices], size(take.inputs[0], take.attrs["axis"])
             positions = size(indices, axis)
@@ -78,9 +92,73 @@ class Rows:
             counts.append(apply("sum", strayed, axes=tuple(range(indices.ndim)), keepdims=False))
         return counts
 
+    def entries_per_row(self, y: Tensor) -> int:
+        """For an output of one of `bodies`, whose axis of rows is a fixed multiple of the batch."""
+        return (y.sizes[self.axis[y]] // self.batch).terms.get((), 0)
+
     def _marked(self, x: Tensor, axis: int | None) -> Tensor:
         sizes = [self.batch if i == axis else n for i, n in enumerate(x.sizes)]
         return make_placeholder(Spec(sizes, x.dtype), x.name)
+
+    def _visit(self, nodes: Iterable[Tensor]) -> None:
+        for node in nodes:
+            self.nodes.add(node)
+            if node.inputs and not (bodies_of(node) and self._enter(node)):
+                self._place(node)
+                self._trace_mixing(node)
+
+    def _enter(self, node: Tensor) -> bool:
+        """Analyse a loop or a branch by its body. Whether the rows pass through it."""
+        carries, count = _carries_and_operands(node)
+        operands, captures = node.inputs[:count], node.inputs[count:]
+        axes = [self._axis_or_batch(x) for x in operands]
+        fed = []
+        for i, x in enumerate(operands if node.primitive != "cond" else ()):
+            dropped = int(i >= carries)
+            if dropped and axes[i] == 0:
+                return False  # It steps from row to row.
+            fed.append(inner := make_placeholder(Spec(x.sizes[dropped:], x.dtype)))
+            if (axis := axes[i]) is not None:
+                self.axis[inner] = axis - dropped
+            if x in self.mixers:
+                self.mixers[inner] = self.mixers[x]
+        sides = []
+        for body in bodies_of(node).values():
+            new = rewrite(body.nodes, given=dict(zip(body.inputs, [*fed, *captures], strict=True)))
+            sides.append([new[y] for y in body.outputs])
+        outputs = [y for side in sides for y in side]
+        order = post_order(outputs, lambda x: () if x in self.nodes else x.inputs)
+        nodes = [x for x in order if x not in self.nodes]
+        self._inner.update(nodes)
+        self._visit(nodes)
+
+        first, *others = (list(map(self._layout, side)) for side in sides)
+        if (
+            not any(first)
+            or any(other != first for other in others)
+            or first[:carries] != list(map(self._layout, fed[:carries]))
+            or any(layout and roots([layout[1]]) for layout in first)
+        ):
+            return False
+        stacked = int(node.primitive == "scan")
+        results = [
+            None if layout is None else layout[0] + stacked * (i >= carries)
+            for i, layout in enumerate(first)
+        ]
+        self.cuts[node] = Cut([*axes, *map(self.axis.get, captures)], results)
+        self.bodies[node] = Body(operands, fed, nodes, sides)
+        mixed = [self.mixers[x] for x in (*operands, *outputs) if x in self.mixers]
+        if mixed or any(x in self.own_rows for x in nodes):
+            self.mixers[node] = mixed[0] if mixed else node
+        return True
+
+    def _axis_or_batch(self, x: Tensor) -> int | None:
+        return self.axis.get(x, next((i for i, n in enumerate(x.sizes) if counts_rows(n)), None))
+
+    def _layout(self, x: Tensor) -> tuple[int, Dim] | None:
+        """The axis that has the rows, and how much of it each takes."""
+        axis = self.axis.get(x)
+        return None if axis is None else (axis, x.sizes[axis] // self.batch)
 
     def _place(self, node: Tensor) -> None:
         if node.primitive == "item":
@@ -217,6 +295,13 @@ def _lined_up(program: Program, axis: int) -> Rows:
             if not lone:
                 return rows
             axes[lone[0]] = axis
+
+
+def _carries_and_operands(node: Tensor) -> tuple[int, int]:
+    """How many of a loop's or branch's inputs are carries, and how many are not captures."""
+    if node.primitive == "scan":
+        return node.attrs["carries"], node.attrs["carries"] + node.attrs["sequences"]
+    return (0, 1) if node.primitive == "cond" else (count := len(node.parts or ()), count)
 
 
 def _is_plain_size(x: Tensor) -> bool:
