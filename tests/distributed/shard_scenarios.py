@@ -18,6 +18,8 @@ STEPS = (
     "gradient_penalty",
     "rows_that_mix",
     "float64",
+    "masks",
+    "scan",
 )
 
 

@@ -1,12 +1,14 @@
-"""Two real workers on loopback, judged by one process that runs the same global batches."""
+"""Real workers on loopback, judged by one process that runs the same global batches."""
 
 import pickle
+import shutil
 import signal
 from contextlib import chdir
 
 import loop_scenarios
 import numpy as np
 import pytest
+import shard_scenarios
 import step_scenarios
 import worker_script
 from support import QUICK_START, ROOT, assert_same_bits, require_engine, script_arguments
@@ -15,6 +17,7 @@ from worker_processes import Worker, free_addresses, tf_config, workers
 from nnops import backend as K
 from nnops import nnet as N
 from nnops.graph.traversal import leaves
+from nnops.training import join_cluster
 
 pytest.importorskip("tensorflow")
 pytestmark = pytest.mark.distributed
@@ -45,8 +48,32 @@ def assert_close(a, b):
 
 
 @pytest.fixture(scope="module")
-def pair(tmp_path_factory):
-    with workers([*SCRIPT, "everything"], tmp_path_factory.mktemp("pair")) as started:
+def trio(tmp_path_factory):
+    """Three workers with fixed shards, of which the last is killed in the end."""
+    require_engine("exact")
+    folder = tmp_path_factory.mktemp("trio")
+    (folder / "worker0").mkdir()
+    with chdir(folder / "worker0"):
+        for name, shards in (("two", 2), ("whole", None)):
+            shard_scenarios.noisy(0, name, epochs=0, shards=shards)
+    with workers([*SCRIPT, "three_then_two"], folder, 3) as started:
+        for worker in started:
+            worker.wait()
+    return started
+
+
+def with_killed_run(trio, folder):
+    (folder / "saved").mkdir(parents=True)
+    for file in (trio[0].folder / "saved").glob("killed.[0-9]*"):
+        shutil.copy(file, folder / "saved")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory, trio):
+    folder = tmp_path_factory.mktemp("pair")
+    with_killed_run(trio, folder / "worker0")
+    with workers([*SCRIPT, "everything"], folder) as started:
         for worker in started:
             worker.wait()
     return started
@@ -96,8 +123,9 @@ def test_every_worker_runs_the_rnn_kernel(results):
 
 
 def test_dropout_differs_between_workers_and_steps(results):
-    (per_row, shared), (later, _) = results[0]["steps"]["dropout"]["outputs"]
+    (per_row, shared, steps), (later, *_) = results[0]["steps"]["dropout"]["outputs"]
     assert len(np.unique([*per_row, *later], axis=0)) == 8
+    assert len(np.unique(steps.reshape(8, -1), axis=0)) == 8
     assert len(np.unique(shared, axis=0)) == 1 and 0 < np.mean(shared == 0) < 1
 
 
@@ -185,6 +213,58 @@ def test_a_killed_job_restarts_to_the_same_bits_and_notices_a_frozen_chief(resul
         resumed = results_of(worker)["noisy"]
         assert (unbroken["started"], resumed["started"]) == (0, 8)
         assert_equal_bits({**resumed, "started": 0}, unbroken)
+
+
+@pytest.fixture(scope="module")
+def sharded(trio, results):
+    """What each of two workers and each of three has found."""
+    return [result["shards"] for result in (*results, *map(results_of, trio))]
+
+
+@pytest.mark.parametrize("name", shard_scenarios.STEPS)
+def test_a_sharded_step_has_the_same_bits_on_one_two_and_three_workers(sharded, name):
+    alone = shard_scenarios.step(join_cluster(), name)
+    for found in sharded:
+        assert_equal_bits(found["steps"][name], alone)
+
+
+def test_one_two_and_three_workers_write_the_same_file(sharded, tmp_path):
+    with chdir(tmp_path):
+        alone = shard_scenarios.noisy(0, "unbroken", shards=shard_scenarios.RUN_SHARDS)
+    assert sharded[0]["run"]["file"] == sharded[2]["run"]["file"] == alone["file"]
+    for found in sharded:
+        assert_equal_bits({**found["run"], "file": 0}, {**alone, "file": 0})
+
+
+def test_a_run_that_loses_a_worker_goes_on_with_fewer(trio, results, sharded, tmp_path):
+    assert [worker.wait() for worker in trio] == [1, 1, -signal.SIGKILL]
+    for rank in (0, 1):
+        assert f"ClusterError: worker {rank} stops" in last_line(trio[rank])
+    with chdir(with_killed_run(trio, tmp_path)):
+        alone = shard_scenarios.noisy(0, "killed")
+    unbroken = sharded[0]["run"]
+    for resumed in (results[0]["resumed"], alone):
+        assert resumed["started"] == 8 and resumed["file"] == unbroken["file"]
+        assert_equal_bits(resumed["history"], unbroken["history"])
+
+
+def test_more_workers_than_shards_are_refused(trio):
+    for worker in trio:
+        asked, saved, whole = results_of(worker)["refusals"]
+        assert "got shards=2 for 3 workers" in asked
+        assert "has shards=2, so it cannot go on with 3 workers" in saved
+        assert "has shards=1, so it cannot go on with 3 workers" in whole
+
+
+def test_the_traffic_does_not_depend_on_the_shards(sharded):
+    for found in sharded:
+        one_each, *more = found["traffic"]
+        assert one_each and more == [one_each] * 2
+
+
+def test_shards_fix_the_draws_on_tensorflow_too(results):
+    alone = shard_scenarios.step(join_cluster(), "dropout", "tensorflow")
+    assert_equal_bits(results[1]["on_tensorflow"], alone)
 
 
 def test_a_worker_that_never_comes_is_an_error(tmp_path):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import loop_scenarios
 import numpy as np
+import shard_scenarios
 import step_scenarios
 
 from nnops.training import join_cluster
@@ -29,9 +30,22 @@ def everything():
         drift=loop_scenarios.drift(rank),
         plain=[loop_scenarios.plain_function(rank, is_wrapped) for is_wrapped in (False, True)],
         disagreements=loop_scenarios.disagreements(rank),
+        shards=shard_scenarios.run_all(cluster),
+        resumed=shard_scenarios.noisy(rank, "killed"),
+        on_tensorflow=shard_scenarios.step(cluster, "dropout", "tensorflow"),
     )
     labels = np.array([0, 1, 2, 0, 1, 2, 0, 99])  # Only the last worker meets the bad one.
     loop_scenarios.build(rank, data=[(loop_scenarios.X[:8], labels)] * 2)[0].run()
+
+
+def three_then_two():
+    cluster = join_cluster(TIMEOUT)
+    rank = cluster.rank
+    refusals = [shard_scenarios.refusal(rank, "none", shards=2)]
+    refusals += [shard_scenarios.refusal(rank, name) for name in ("two", "whole")]
+    report(shards=shard_scenarios.run_all(cluster), refusals=refusals)
+    kill = loop_scenarios.at_step(9, lambda _: os.kill(os.getpid(), signal.SIGKILL), rank == 2)
+    shard_scenarios.noisy(rank, "killed", kill)
 
 
 def killed():

@@ -25,6 +25,7 @@ from nnops.training import Cluster, join_cluster
 
 FEATURES, UNITS, LAYERS, STEPS, CLASSES = 128, 256, 2, 100, 10
 BATCHES = (128, 32, 8)
+SHARDS, SHARD_ROWS = 8, 32
 MESSAGES = (1, 1_000_000)  # float32 values in an all-reduce
 
 
@@ -46,6 +47,24 @@ def run(options: harness.Options) -> Iterator[harness.Table]:
         rates = (f"{batch / seconds:,.0f}" for seconds in (one, two))
         table.add(str(batch), harness.ms(one), harness.ms(two), *rates, gain)
     yield table
+    yield _shards_table(**found["shards"])
+
+
+def _shards_table(whole: float, alone: float, together: float) -> harness.Table:
+    table = harness.Table(
+        "Shards on the exact engine",
+        ["step", "ms", "against", "its ms", "result"],
+        note=(
+            f"The same model, on batches of {SHARDS * SHARD_ROWS} rows. Each process has one "
+            "thread. One process and two workers end on the same bits."
+        ),
+    )
+    cost, gain = f"{alone / whole - 1:+.0%} time", f"{harness.factor(alone / together)} speed"
+    shards = f"{SHARDS} shards of {SHARD_ROWS} rows"
+    none, one, two = map(harness.ms, (whole, alone, together))
+    table.add(f"{shards}, one process", one, "no shards", none, cost)
+    table.add(f"{shards}, two workers", two, "one process", one, gain)
+    return table
 
 
 def _launch(rounds: int) -> dict[str, Any]:
@@ -76,11 +95,13 @@ def _seconds(call: Callable[..., Any], *arguments: Any) -> float:
     return time.perf_counter() - start
 
 
-def _training_step() -> tuple[Any, int]:
+def _training_step(engine: str | None = None) -> tuple[Any, int]:
+    nnops.configure(seed=1)
     x, y = K.placeholder((None, STEPS, FEATURES)), K.placeholder((None,), "int64")
     model = N.Sequence([N.LSTM(UNITS, num_layers=LAYERS, return_sequences=False), N.Dense(CLASSES)])
     loss = K.losses.sparse_softmax_cross_entropy(y, model(x))
-    step = K.function([x, y], loss, K.optimizers.Adam(clipnorm=1.0).minimize(loss), training=True)
+    updates = K.optimizers.Adam(clipnorm=1.0).minimize(loss)
+    step = K.function([x, y], loss, updates, training=True, engine=engine)
     return step, sum(K.get_value(parameter).size for parameter in model.parameters)
 
 
@@ -90,13 +111,37 @@ def _time_message(cluster: Cluster, count: int) -> float:
     return statistics.median(_seconds(step, np.ones((cluster.size, 1))) for _ in range(30))
 
 
+def _batch(rows: int) -> tuple[np.ndarray, np.ndarray]:
+    rng = np.random.default_rng(0)
+    return rng.standard_normal((rows, STEPS, FEATURES), np.float32), np.arange(rows) % CLASSES
+
+
+def _time_shards(cluster: Cluster, rounds: int) -> dict[str, float]:
+    data = _batch(SHARDS * SHARD_ROWS)
+    steps = {
+        "whole": _training_step("exact")[0],
+        "alone": Cluster().function(_training_step("exact")[0], SHARDS),
+        "together": cluster.function(_training_step("exact")[0], SHARDS),
+    }
+    own = steps if cluster.is_chief else {"together": steps["together"]}
+    times: dict[str, list[float]] = {name: [] for name in own}
+    for _ in range(rounds + 1):
+        for name, step in own.items():
+            times[name].append(_seconds(step, *data))
+    if cluster.is_chief:
+        variables = (steps[name].program().variables for name in ("alone", "together"))
+        for one, two in zip(*variables, strict=True):
+            np.testing.assert_array_equal(K.get_value(one), K.get_value(two))
+    return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+
+
 def _work(rounds: int) -> dict[str, Any]:
     nnops.configure(threads=1)
-    cluster, rng = join_cluster(), np.random.default_rng(0)
+    cluster = join_cluster()
     (alone, parameters), together = _training_step(), cluster.function(_training_step()[0])
     steps = []
     for batch in BATCHES:
-        data = rng.standard_normal((batch, STEPS, FEATURES), np.float32), np.arange(batch) % CLASSES
+        data = _batch(batch)
         ones, twos = [], []
         for _ in range(rounds + 1):
             ones.append(_seconds(alone, *data) if cluster.is_chief else 0.0)
@@ -104,7 +149,8 @@ def _work(rounds: int) -> dict[str, Any]:
         steps.append((batch, statistics.median(ones[1:]), statistics.median(twos[2:])))
     messages = [(count, _time_message(cluster, count)) for count in MESSAGES]
     rnn = together.implementation["rnn"]
-    return {"steps": steps, "messages": messages, "parameters": parameters, "rnn": rnn}
+    found = {"steps": steps, "messages": messages, "parameters": parameters, "rnn": rnn}
+    return found | {"shards": _time_shards(cluster, rounds)}
 
 
 if __name__ == "__main__":
