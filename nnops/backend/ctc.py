@@ -14,18 +14,11 @@ from nnops.graph.compose import as_float, cast, checked
 from nnops.graph.spec import INT64, compatible
 from nnops.validate import is_integer
 
-IMPOSSIBLE = -1e30  # stands for a logarithm of -inf, whose differences would be NaN
-_NEGLIGIBLE = -60.0  # a smaller exponent changes no sum, and would only make slow denormals
 
-
-def as_wide_float(x: Tensor) -> Tensor:
-    """In floats that can hold `IMPOSSIBLE`."""
-    return cast(x, "float32") if x.dtype == "float16" else as_float(x)
-
-
-def or_infinity(losses: Tensor) -> Tensor:
-    """Infinity for each loss that includes something `IMPOSSIBLE`."""
-    return E.where(losses > -IMPOSSIBLE / 2, math.inf, losses)
+def as_wide_float(x: Any) -> Tensor:
+    """In floats with enough digits for a long sum of logarithms."""
+    x = as_float(x)
+    return cast(x, "float32") if x.dtype == "float16" else x
 
 
 class _Frames(NamedTuple):
@@ -55,7 +48,7 @@ def _integers(place: str, name: str, value: Any, shape: tuple[int | None, ...]) 
 
 
 def _frames(place: str, logits: Any, lengths: Any, blank: int) -> _Frames:
-    logits = as_wide_float(as_tensor(logits))
+    logits = as_wide_float(logits)
     if logits.ndim != 3:
         raise ShapeError(
             f"{place} expects logits of shape [batch, time, classes], got {logits.shape}"
@@ -69,28 +62,23 @@ def _frames(place: str, logits: Any, lengths: Any, blank: int) -> _Frames:
     return _Frames(logits, lengths, S.arange(steps) < lengths[:, None], index)
 
 
-def _shifted(x: Tensor, fill: float) -> Tensor:
-    """`x [B, n]` after one more entry."""
-    return S.concatenate([S.full((S.shape(x)[0], 1), fill, x.dtype), x], 1)
-
-
-def _log_add(a: Tensor, b: Tensor) -> Tensor:
-    is_first = a > b  # One comparison picks both, which keeps the gradient right at a tie.
-    high, low = E.where(is_first, a, b), E.where(is_first, b, a)
-    return high + E.log1p(E.exp(E.maximum(low - high, _NEGLIGIBLE)))
+def _shifted(x: Tensor, first: float) -> Tensor:
+    """`x [B, n]`, moved on by one entry."""
+    rows, _ = sizes = S.shape(x)
+    return S.reshape(S.concatenate([S.full((rows, 1), first, x.dtype), x], 1)[:, :-1], sizes)
 
 
 def _checked_labels(labels: Any, lengths: Any, frames: _Frames) -> tuple[Tensor, Tensor, Tensor]:
-    """The labels with blanks for padding, their lengths, and which repeat the one before."""
+    """The labels, padded with one blank or more, their lengths, and which are repeats."""
     rows, _, classes = S.shape(frames.logits)
     labels = _integers("ctc", "labels", labels, (frames.logits.shape[0], None))
     labels = S.with_sizes(labels, [rows, width := S.shape(labels)[1]])
     lengths = _lengths("ctc", "label_lengths", lengths, labels)
-    real = S.arange(width) < lengths[:, None]
+    labels, real = S.pad(labels, [(0, 0), (0, 1)]), S.arange(width + 1) < lengths[:, None]
     is_class = (labels >= 0) & (labels < classes) & E.not_equal(labels, frames.blank)
     message = "ctc: each label within label_lengths must be a class other than the blank"
     labels = checked(E.where(real, labels, frames.blank), is_class | ~real, message)
-    repeats = E.equal(labels, _shifted(labels, -1)[:, :-1]) & real
+    repeats = E.equal(labels, _shifted(labels, -1)) & real
     message = (
         "ctc: a label is longer than its logits allow. It needs a step for each symbol, and one "
         "more between equal neighbours; drop that row, or give the model smaller strides"
@@ -104,24 +92,27 @@ def negative_log_likelihoods(
     """For each row, `-log` of the probability of all alignments that collapse to its label."""
     frames = _frames("ctc", logits, logit_lengths, blank)
     labels, lengths, repeats = _checked_labels(labels, label_lengths, frames)
-    rows, width = S.shape(labels)
-    logs = R.log_softmax(E.where(frames.real[:, :, None], frames.logits, 0))
-    classes = S.concatenate([S.full((rows, 1), frames.blank, INT64), labels], 1)
-    chosen = E.maximum(S.take_along_axis(logs, classes[:, None], 2), IMPOSSIBLE)
+    real = frames.real[:, :, None]
+    logs = R.log_softmax(E.where(real, frames.logits, 0))
+    classes = S.concatenate([S.full((S.shape(labels)[0], 1), frames.blank, INT64), labels], 1)
+    chosen = S.take_along_axis(logs, classes[:, None], 2)
+    # A padded step is a certain blank, which changes no probability. That is cheaper than a mask.
+    emissions = E.where(real, chosen[..., :1], 0), E.where(real, chosen[..., 1:], -math.inf)
 
     # Entry i of `symbols` is the log-probability of being at symbol i, and of `gaps` that of being
-    # in the blanks before it. The last gap follows the last symbol.
-    def step(carry: list[Tensor], frame: Tensor) -> tuple[list[Tensor], None]:
-        gaps, symbols = carry
-        arrived = _log_add(gaps, _shifted(symbols, IMPOSSIBLE))
-        entering = E.where(repeats, gaps[:, :-1], arrived[:, :-1])  # A repeat needs a blank first.
-        return [arrived + frame[:, :1], _log_add(symbols, entering) + frame[:, 1:]], None
+    # in the blanks before it.
+    def arriving(gaps: Tensor, symbols: Tensor) -> Tensor:
+        return E.logaddexp(gaps, _shifted(symbols, -math.inf))
 
-    nowhere = S.full((rows, width), IMPOSSIBLE, logs.dtype)
-    first = [_shifted(nowhere, 0), nowhere]
-    (gaps, symbols), _ = scan(step, first, chosen, step_mask=frames.real)
-    ends = _log_add(gaps, _shifted(symbols, IMPOSSIBLE))
-    return or_infinity(-S.take_along_axis(ends, lengths[:, None], 1)[:, 0])
+    def step(carry: list[Tensor], emitted: list[Tensor]) -> tuple[list[Tensor], None]:
+        (gaps, symbols), arrived = carry, arriving(*carry)
+        entering = E.where(repeats, gaps, arrived)  # A repeated symbol needs a blank first.
+        return [arrived + emitted[0], E.logaddexp(symbols, entering) + emitted[1]], None
+
+    nowhere = S.full(S.shape(labels), -math.inf, logs.dtype)
+    last, _ = scan(step, [_shifted(nowhere, 0), nowhere], emissions)
+    losses = -S.take_along_axis(arriving(*last), lengths[:, None], 1)[:, 0]
+    return E.where(E.isinf(losses), math.inf, losses)  # An impossible row has no gradient.
 
 
 def ctc_greedy_decode(
@@ -133,7 +124,7 @@ def ctc_greedy_decode(
     """
     frames = _frames("ctc_greedy_decode", logits, logit_lengths, blank)
     best = R.argmax(frames.logits, 2)
-    is_new = E.not_equal(best, _shifted(best, -1)[:, :-1])
+    is_new = E.not_equal(best, _shifted(best, -1))
     is_kept = is_new & E.not_equal(best, frames.blank) & frames.real
     labels = S.take_along_axis(E.where(is_kept, best, -1), argsort(~is_kept), 1)
     return labels, R.sum(is_kept, 1)

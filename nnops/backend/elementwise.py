@@ -29,6 +29,7 @@ __all__ = [
     "expm1",
     "log",
     "log1p",
+    "logaddexp",
     "log2",
     "log10",
     "sin",
@@ -180,6 +181,11 @@ def round(x: Any, decimals: int = 0) -> Tensor:
     """`x` to so many decimal places; ties go to the even digit."""
     x, scale = as_float(x), 10.0**decimals
     return apply("round", x * scale) / scale if decimals else apply("round", x)
+
+
+def logaddexp(x1: Any, x2: Any) -> Tensor:
+    """`log(exp(x1) + exp(x2))`, without overflow."""
+    return apply("logaddexp", *promote(x1, x2, floats=True))
 
 
 def log2(x: Any) -> Tensor:

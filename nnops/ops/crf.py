@@ -1,10 +1,11 @@
 """The linear-chain conditional random field."""
 
+import math
 from typing import Any
 
 from nnops import backend as K
 from nnops import validate
-from nnops.backend.ctc import IMPOSSIBLE, as_wide_float, or_infinity
+from nnops.backend.ctc import as_wide_float
 from nnops.backend.shapes import lookup, with_sizes
 from nnops.errors import DTypeError, ShapeError
 from nnops.graph import Tensor, as_tensor
@@ -24,6 +25,8 @@ from nnops.module.masks import checked_mask, needed_mask, with_mask
 from nnops.roles import Bias, Weight
 
 __all__ = ["CRF"]
+
+_FORBIDDEN = -1e30  # stands for a score of -inf, whose differences would be NaN
 
 
 @built_in()
@@ -67,7 +70,7 @@ class CRF(NNOps):
         scores = K.reshape(scores, (*K.shape(scores)[:2], self.num_tags))
         scores = scores if step_mask is None else K.where(step_mask[:, :, None], scores, 0)
         terms = scores, self.transitions, self.start, self.end
-        return [K.maximum(as_wide_float(term), IMPOSSIBLE) for term in terms]
+        return [K.maximum(as_wide_float(term), _FORBIDDEN) for term in terms]
 
     def _apply(self, X: Tensor, step_mask: Any = None) -> Tensor:
         scores, transitions, start, end = self._terms(X, step_mask)
@@ -141,4 +144,5 @@ def _negative_log_likelihoods(
     )
     steps = shifts - own if real is None else K.where(real, shifts - own, 0)
     ending = K.logsumexp(totals + end, 1) - lookup(K.pad(end, (0, 1)), last)
-    return or_infinity(K.sum(steps, 1) + K.where(has_begun[:, 0], ending, 0))
+    losses = K.sum(steps, 1) + K.where(has_begun[:, 0], ending, 0)
+    return K.where(losses > -_FORBIDDEN / 2, math.inf, losses)

@@ -100,6 +100,8 @@ for dtype in ("int32", "int64"):
             np.array([3, -3, 1, -1, *limits[:, 0]], dtype),
         )
         case(f"{name} at the limits of {dtype}", getattr(np, name), *operands)
+case("logaddexp", np.logaddexp, X * 40, ROW)
+case("logaddexp of equals", np.logaddexp, X, X)
 case("power", np.power, POSITIVE, ROW)
 case("multiply by itself", np.square, X, build=lambda x: x * x)
 for name in ("less", "less_equal", "equal"):

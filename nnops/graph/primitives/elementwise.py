@@ -130,6 +130,19 @@ def _power_gradient(back: Backward, a: Tensor, b: Tensor) -> Gradients:
     return back.dy * b * apply("power", base, b - 1), back.dy * dropped(a <= 0, back.y) * logarithm
 
 
+def _logaddexp(a: Tensor, b: Tensor) -> Tensor:
+    """Beyond `limit` the smaller term would only make slow denormals. Two like infinities, whose
+    gap is NaN, take that way too."""
+    gap, limit = apply("abs", a - b), 700 if a.dtype == "float64" else 80
+    tail = apply("log1p", apply("exp", -apply("minimum", gap, as_tensor(limit, a.dtype))))
+    return apply("maximum", a, b) + kept(gap < limit, tail)
+
+
+def _logaddexp_gradient(back: Backward, a: Tensor, b: Tensor) -> Gradients:
+    lead = dropped(apply("equal", a, b) & (apply("abs", a) == math.inf), a - b)
+    return back.dy * apply("sigmoid", lead), back.dy * apply("sigmoid", -lead)
+
+
 def _chosen(first: Tensor, dy: Tensor) -> Gradients:
     return kept(first, dy), dropped(first, dy)
 
@@ -144,6 +157,7 @@ _arithmetic("maximum", sizes.maximum, gradient=lambda back, a, b: _chosen(a >= b
 _arithmetic("minimum", sizes.minimum, gradient=lambda back, a, b: _chosen(a <= b, back.dy))
 _binary("divide", FLOAT, gradient=_divide_gradient)
 _binary("power", FLOAT, gradient=_power_gradient)
+_binary("logaddexp", FLOAT, decompose=_logaddexp, gradient=_logaddexp_gradient)
 _binary("less", NUMBER, BOOL)
 _binary("less_equal", NUMBER, BOOL)
 _binary("equal", ANY, BOOL)
