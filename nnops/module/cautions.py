@@ -3,10 +3,12 @@
 import warnings
 from typing import Any
 
-from nnops.graph import Tensor
+from nnops.graph import Spec, Tensor, make_placeholder
 from nnops.graph.mode import context
+from nnops.graph.spec import BOOL
 from nnops.graph.traversal import post_order, tensors_in, topological_order
 from nnops.module.mask_tracking import Mask, followed, masks_of
+from nnops.module.masks import step_mask_on
 from nnops.module.op import Op, place
 from nnops.roles import CarriedState, has_roles
 
@@ -22,19 +24,26 @@ def _warn(op: Op, message: str) -> None:
     op._record.has_warned = True
 
 
-def check_lengths_passed_over(op: Op, X: Any, outputs: Any) -> None:
+def check_lengths_passed_over(op: Op, X: Any, outputs: Any, lengths: Any) -> None:
     """A container had `lengths`, and `op`, which takes none, made `outputs` from `X`."""
-    x = tensors_in(X)[0]
-    if _may_warn(op) and x.ndim > 2 and not masks_of(x) and _mixes_steps(x, tensors_in(outputs)):
+    x, results = tensors_in(X)[0], tensors_in(outputs)
+    if x.ndim < 3 or not _may_warn(op):
+        return
+    if mask := step_mask_on(x):  # Only lengths that the mask knows nothing of can do harm.
+        is_resized = results[0].ndim > 2 and results[0].sizes[1] != x.sizes[1]
+        is_harmful = is_resized and mask.lengths is not lengths and step_mask_on(results[0])
+    else:
+        is_harmful = not masks_of(x) and _mixes_steps(x, results)
+    if is_harmful:
         _warn(
             op,
-            "mixes or changes steps but takes no lengths, so it counts the padding, and the "
-            "lengths reach later ops unchanged; put N.Masking() first, or pass step_mask=",
+            "mixes or changes steps, but lengths passes over it and reaches later ops unchanged; "
+            "put N.Masking() first, or pass step_mask=",
         )
 
 
 def _mixes_steps(x: Tensor, outputs: list[Tensor]) -> bool:
-    found: dict[Tensor, Mask] = {x: Mask(x[(slice(None), slice(None), *[0] * (x.ndim - 2))])}
+    found: dict[Tensor, Mask] = {x: Mask(make_placeholder(Spec(x.sizes[:2], BOOL)))}
     for node in post_order(outputs, lambda node: () if node is x else node.inputs):
         source = node.inputs[0] if node.primitive == "item" else node
         for position, operand in enumerate(source.inputs):

@@ -126,9 +126,15 @@ def _regained(lost: Lost, node: Tensor) -> Mask | Lost:
     """Code may pad and crop, or split heads off the batch, and end with the steps that it had."""
     if lost.sizes is None or _reorders(node):
         return replace(lost, sizes=None)
-    if node.primitive in _REARRANGING and node.sizes[: len(lost.sizes)] == lost.sizes:
+    fits = node.sizes[: len(lost.sizes)] == lost.sizes and not may_be_features(lost.mask, node)
+    if fits and node.primitive in _REARRANGING:
         return _placed(lost.mask, tuple(range(len(lost.sizes))))
     return lost
+
+
+def may_be_features(mask: Mask, x: Tensor) -> bool:
+    """Whether `x` may be `[B, features]`, with as many features as `mask` has steps by chance."""
+    return len(mask.axes) == x.ndim == 2 and x.dtype.kind == "f" and x.shape[1] is not None
 
 
 def _reorders(node: Tensor) -> bool:
@@ -149,8 +155,12 @@ def followed(mask: Mask, node: Tensor, position: int, may_mix: bool = True) -> M
     source = node.inputs[0] if node.primitive == "item" else node
     x, name = source.inputs[position], source.primitive
     if name == "reshape":
+        if mask.unmerged and mask.axes == (0,):
+            before, merged_sizes = mask.unmerged
+            if node.sizes[: len(merged_sizes)] == merged_sizes:
+                return _placed(before, before.axes)
         axes = _reshaped_axes(mask.axes, x.sizes, node.sizes)
-        if None in axes and (merged := _merged_or_split(mask, x, node)):
+        if None in axes and (merged := _merged(mask, x, node)):
             return merged
     else:
         axes = _cut_axes(mask.axes, node, source, position)
@@ -163,9 +173,15 @@ def followed(mask: Mask, node: Tensor, position: int, may_mix: bool = True) -> M
         ]
     if len(found := tuple(dict.fromkeys(at for at in axes if at is not None))) == len(axes):
         pairs = zip(mask.axes, found, strict=True)
-        is_broadcast = any(x.shape[i] == 1 and node.shape[at] != 1 for i, at in pairs)
-        return None if is_broadcast else _placed(mask, found)
-    if name in _REDUCING + _RECURRING or _picks_one(node, x, mask.axes):
+        if any(x.shape[i] == 1 and node.shape[at] != 1 for i, at in pairs):
+            mask = replace(
+                mask, real=K.broadcast_to(mask.real, [K.shape(node)[at] for at in found])
+            )
+        return _placed(mask, found)
+    makes_steps = (
+        name == "matmul" and not position and source.inputs[1].ndim == 2
+    )  # as a Dense does
+    if (name in _REDUCING + _RECURRING and not makes_steps) or _picks_one(node, x, mask.axes):
         return None
     sizes = None if _reorders(source) else tuple(x.sizes[i] for i in mask.axes)
     return Lost(mask, sizes, label(source))
@@ -200,12 +216,8 @@ def _reshaped_axes(axes: Sequence[int], before: Sizes, after: Sizes) -> list[int
     return [found[axis] for axis in axes]
 
 
-def _merged_or_split(mask: Mask, x: Tensor, node: Tensor) -> Mask | None:
+def _merged(mask: Mask, x: Tensor, node: Tensor) -> Mask | None:
     """`[B, T, ...]` as `[B*T, ...]` has a mask of rows, until it is split up again."""
-    if mask.unmerged and mask.axes == (0,):
-        before, sizes = mask.unmerged
-        if node.sizes[: len(sizes)] == sizes:
-            return _placed(before, before.axes)
     for count in range(max(mask.axes) + 1, x.ndim + 1):
         if node.sizes[:1] == (math.prod(x.sizes[:count]),):
             real = K.flatten(K.broadcast_to(mask.spread(count), K.shape(x)[:count]))

@@ -14,7 +14,7 @@ from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph import Spec, Tensor, apply, as_tensor, make_placeholder
 from nnops.graph.spec import BOOL, compatible
 from nnops.graph.traversal import map_tensors, tensors_in, with_tensors
-from nnops.module.mask_tracking import Lost, Mask, Masks, marked, masks_of
+from nnops.module.mask_tracking import Lost, Mask, Masks, marked, masks_of, may_be_features
 from nnops.module.op import Op
 from nnops.module.registry import is_built_in
 from nnops.module.signature import Arguments, signature_of
@@ -238,9 +238,7 @@ def _kept(x: Tensor, y: Tensor) -> Masks:
         if any(len(other.axes) == len(mask.axes) for other in found):
             continue
         fits = all(y.sizes[axis : axis + 1] == (x.sizes[axis],) for axis in mask.axes)
-        # `[B, features]` may have as many features as there are steps, by chance.
-        may_be_features = len(mask.axes) == y.ndim == 2 and y.dtype.kind == "f" and y.shape[1]
-        if fits and not may_be_features and (lost or len(mask.axes) == 1):
+        if fits and not may_be_features(mask, y) and (lost or len(mask.axes) == 1):
             found.append(replace(mask, is_zeroed=False))
         elif len(mask.axes) == 2 and y.ndim > 2:
             return (*found, *lost)

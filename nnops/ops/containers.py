@@ -50,7 +50,7 @@ class Container(NNOps):
         taken = self._taken_by(op, kwargs)
         y = op(X, **taken) if step_mask is None else op(X, **taken, step_mask=step_mask)
         if kwargs.get("lengths") is not None and "lengths" not in taken:
-            cautions.check_lengths_passed_over(op, X, y)
+            cautions.check_lengths_passed_over(op, X, y, kwargs["lengths"])
         return y
 
 

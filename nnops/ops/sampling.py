@@ -162,6 +162,7 @@ def _interpolate(x: Tensor, factor: int, axis: int, mask: Tensor | None) -> Tens
     nearer = K.clip(K.where(offset < 0, own - 1, own + 1), 0, count - 1)
     start, weight = K.take(x, own, axis), abs(offset)[(..., *[None] * (x.ndim - 1 - axis))]
     end = K.take(x, nearer, axis)
-    if mask is not None:  # A masked step is an edge too.
-        end = K.where(along_steps(K.take(mask, nearer, axis), x), end, start)
+    if mask is not None:  # A masked step is an edge too, and stays zero.
+        both = K.take(mask, own, axis) & K.take(mask, nearer, axis)
+        end = K.where(along_steps(both, x), end, start)
     return start + (end - start) * weight

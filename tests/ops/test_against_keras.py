@@ -122,6 +122,12 @@ def test_layer_norm(axes):
     assert_close(N.LayerNorm(axes, gamma_init=gamma, beta_init=beta)(x), theirs(x))
 
 
+@pytest.mark.parametrize("shared", [(), (1,), (1, 2)])
+def test_prelu(shared):
+    theirs = randomized(layers.PReLU(shared_axes=list(shared) or None), INPUTS[2])
+    assert_close(N.PReLU(*theirs.get_weights(), shared)(INPUTS[2]), theirs(INPUTS[2]))
+
+
 KERAS_RNNS = {
     "lstm": layers.LSTM,
     "gru": layers.GRU,
@@ -167,6 +173,25 @@ def test_rnn_options_with_given_and_returned_states(mode, go_backwards, return_s
         assert_close(found.swapaxes(0, 1) if time_major and return_sequences else found, y)
         for a, b in zip(last, states, strict=True):
             assert_close(a[0], b)
+
+
+@every_mode
+def test_a_mask_with_holes_in_values_and_gradients(mode):
+    import tensorflow as tf
+
+    mask = np.array([[1] * 6, [0, 0, 1, 1, 1, 1], [1, 0, 0, 1, 0, 1], [0, 1, 1, 0, 0, 0]], bool)
+    rnn = randomized(layers.Bidirectional(keras_rnn(mode)), X)
+    with tf.GradientTape() as tape:
+        tape.watch(fed := tf.constant(X))
+        y = layers.BatchNormalization()(rnn(fed, mask=mask), mask=tf.constant(mask), training=True)
+        pooled = layers.GlobalAveragePooling1D()(tf.tanh(y), mask=tf.constant(mask))
+    ways = [like(way, mode) for way in (rnn.forward_layer, rnn.backward_layer)]
+    both = N.Bidirectional(ways[0], backward=ways[1])
+    x = K.variable(np.where(mask[..., None], X, np.nan))
+    ours = N.Sequence([both, N.BatchNorm(), K.tanh, N.GlobalPool()])(x, step_mask=mask)
+    found = K.eval([ours, K.gradients(ours, x)], training=True, engine="exact")
+    assert_close(found[0], pooled)
+    assert_close(found[1], tape.gradient(pooled, fed))
 
 
 @every_mode
