@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from nnops import backend as K
 from nnops.graph import PRIMITIVES, Tensor, apply
 from nnops.graph.mode import changed
+from nnops.graph.primitives.regions import REGIONS, split_region
 from nnops.graph.registry import label
 from nnops.graph.sizes import Dim
 from nnops.graph.traversal import post_order
@@ -17,11 +18,12 @@ from nnops.graph.traversal import post_order
 Sizes = tuple[Dim, ...]
 
 _KEY = "_nnops_masks"
-_SAME_VALUES = ("identity", "update", "cast", "stop_gradient")
+_SAME_VALUES = ("identity", "update", "cast", "stop_gradient", "debug_print")
+_ENDING = ("gradients", "loop_step")
 _REARRANGING = ("reshape", "index", "transpose", "concatenate", "pad")
 # A result of these that lacks the time axis sums it up, and needs no mask.
 _REDUCING = ("sum", "max", "min", "argmax", "matmul")
-_RECURRING = ("attention", "rnn", "masked_rnn", "scan")
+_RECURRING = ("attention", "rnn", "masked_rnn")
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,8 +79,12 @@ def _known(x: Tensor) -> Masks:
 
 def _derived(node: Tensor) -> Masks:
     source = node.inputs[0] if node.primitive == "item" else node
-    if not node.ndim or source.primitive == "gradients" or not any(map(_known, source.inputs)):
+    if source.primitive in REGIONS:
+        return () if node is source else _of_region(node, source)
+    if not node.ndim or source.primitive in _ENDING or not any(map(_known, source.inputs)):
         return ()
+    if node.primitive == "loop_carry":
+        return _after_loop(node.inputs[0])
     if node.primitive in _SAME_VALUES:
         return _known(node.inputs[0])
     if node.primitive == "by_mode":
@@ -120,6 +126,35 @@ def _by_mode(training: Tensor, deploying: Tensor) -> Masks:
         found.append(replace(mask, real=real, is_zeroed=False))
     lost = [mask for x in (training, deploying) for mask in _known(x) if isinstance(mask, Lost)]
     return _joined([mask for mask in found if not lost or len(mask.axes) == 1] + lost)
+
+
+def _after_loop(x: Tensor) -> Masks:
+    return tuple(replace(m, is_zeroed=False) if isinstance(m, Mask) else m for m in _known(x))
+
+
+def _of_region(item: Tensor, end: Tensor) -> Masks:
+    """A carry keeps the masks that it starts with, and stacked results take the sequences'."""
+    region, position = split_region(end.primitive, end.inputs, **end.attrs), item.attrs["position"]
+    if end.primitive == "branch":
+        sides = region.outputs[position :: len(region.outputs) // 2]
+        found = [mask for side in sides for mask in _after_loop(side)]
+        steps = [mask for mask in found if isinstance(mask, Mask) and len(mask.axes) == 2]
+        if any(mask.real is not steps[0].real for mask in steps):
+            return (Lost(steps[0], None, "cond"),)
+        return _joined(found)
+
+    is_carry = position < len(region.carries)
+    found = list(_known(region.carries[position]) if is_carry else ())
+    for sequence in (step.inputs[0] for step in region.steps):
+        for mask in _known(sequence):
+            if isinstance(mask, Lost):
+                found += [] if is_carry else [replace(mask, sizes=None)]
+            elif min(axes := tuple(axis - is_carry for axis in mask.axes)) >= 0 and all(
+                item.sizes[new : new + 1] == (sequence.sizes[old],)
+                for new, old in zip(axes, mask.axes, strict=True)
+            ):
+                found.append(_placed(mask, axes))
+    return _joined(found)
 
 
 def _regained(lost: Lost, node: Tensor) -> Mask | Lost:

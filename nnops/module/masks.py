@@ -69,7 +69,8 @@ def checked_mask(mask: Any, x: Tensor, axes: tuple[int, ...] = (0, 1)) -> Tensor
     batch, time = (K.shape(x)[axis] for axis in axes)
     if real.sizes != tuple(x.sizes[axis] for axis in axes):
         # An unknown size must not broadcast. Each reshape checks one of them when it runs.
-        real = K.reshape(K.reshape(real, (batch, K.shape(real)[1])), (batch, time))
+        # The transposes keep TensorFlow from joining the two.
+        real = K.reshape(K.reshape(real.T, (K.shape(real)[1], batch)).T, (batch, time))
     return marked(real, ()) if masks_of(real) else real
 
 

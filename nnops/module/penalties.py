@@ -8,6 +8,7 @@ from nnops.errors import ArgumentError
 from nnops.graph import Tensor
 from nnops.module.functions import as_op
 from nnops.module.op import Op, Penalty
+from nnops.module.registry import is_built_in
 from nnops.roles import Bias, NormScale, NormShift, Weight, has_roles
 
 Regularizer = str | Penalty | None
@@ -32,9 +33,11 @@ def as_regularizer(value: Any) -> Penalty | None:
     return as_op(value)
 
 
-def _kind(name: str, parameter: Tensor) -> str | None:
+def _kind(op: Op, name: str, parameter: Tensor) -> str | None:
     if (kind := slot_kind(name)) is not None:
         return kind
+    if name == "R" and (is_built_in(op) or op.R_regularizer):  # a cell's recurrent weights
+        return "R"
     if has_roles(parameter, (Weight, NormScale)):
         return "W"
     return "b" if has_roles(parameter, (Bias, NormShift)) else None
@@ -45,6 +48,8 @@ def weight_penalties(op: Op) -> list[Tensor]:
     found = []
     for kind in "WRb":
         if (penalty := getattr(op, f"{kind}_regularizer")) is not None:
-            terms = [penalty(p) for name, p in op._record.params.items() if _kind(name, p) == kind]
+            terms = [
+                penalty(p) for name, p in op._record.params.items() if _kind(op, name, p) == kind
+            ]
             found += [sum(terms[1:], terms[0])] if terms else []
     return found

@@ -38,6 +38,7 @@ KEEPING = {
     "attention": lambda: [lambda x: K.softmax(x @ K.swapaxes(x, 1, 2)) @ x],
     "causal": lambda: [lambda x: K.conv(x, randn(3, 4, 2), pad="causal")],
     "running total": lambda: [lambda x: K.cumsum(x, 1)],
+    "scan": lambda: [lambda x: K.scan(lambda h, x: (h + x, h + 1), x[:, 0], x)[1]],
     "by mode": lambda: [N.Switcher(N.Conv(4, 3, pad="same"), None)],
 }
 
@@ -58,6 +59,8 @@ def test_a_mask_passes_code_that_keeps_the_time_axis_even_after_loading(name):
         lambda x: x[:, 0],
         lambda x: K.concatenate([K.max(x[:, 1:, :2], axis=1)] * 2, axis=1),
         N.GRU(4, return_sequences=False),
+        N.RNN(N.GRUCell(4), return_sequences=False),
+        lambda x: K.scan(lambda h, x: (h + x, x), x[:, 0], x)[0],
         N.GlobalPool("last"),
         N.Unmask(),
     ],
@@ -76,10 +79,11 @@ def test_a_mask_ends_with_the_time_axis(ending):
         N.Lambda(lambda x: K.concatenate([x, x], 1), "culprit"),
         N.Dimshuffle((0, 2, 1), "culprit"),
         N.Reshape((None, 2, 8), "culprit"),
+        N.Sequence([N.Dimshuffle((0, 2, 1)), N.Dense(3, name="culprit"), N.Dimshuffle((0, 2, 1))]),
     ],
 )
 def test_an_op_that_needs_a_lost_mask_names_the_op_that_lost_it(culprit):
-    harmless = N.Sequence([N.Dense(4), culprit, N.Dense(4), N.LayerNorm()])
+    harmless = N.Sequence([N.Dense(4), culprit, K.tanh, N.LayerNorm()])
     assert np.isfinite(harmless(X, step_mask=MASK)).all()
     with pytest.raises(ShapeError, match=r"\(GRU\) needs the step mask.*culprit.*N.Unmask"):
         N.Sequence([harmless, N.GRU(2)])(X, step_mask=MASK)
@@ -266,6 +270,8 @@ def test_time_distributed_keeps_the_mask_of_one_row_or_one_step(shape):
         lambda: N.LSTM(3, num_layers=2, is_bidirectional=True, h0_init=0.3),
         lambda: N.GRU(3, go_backwards=True),
         lambda: N.Bidirectional([N.Dense(3), N.GRU(3)]),
+        lambda: N.Bidirectional(N.RNN(N.LSTMCell(3, layer_norm=True))),
+        lambda: N.RNN(N.GRUCell(3), go_backwards=True),
     ],
 )
 def test_an_rnn_skips_masked_steps(make):
@@ -283,6 +289,25 @@ def test_a_stateful_rnn_carries_its_state_over_masked_steps():
     rnn.reset_states()
     chunks = [rnn(X[:, part], step_mask=MASK[:, part]) for part in (slice(2), slice(2, 4))]
     assert_same_bits(np.concatenate(chunks, axis=1), whole)
+
+
+def test_a_decoder_in_a_loop_attends_to_the_real_steps_of_its_memory():
+    require_engine("exact")
+    norm, attend = N.BatchNorm(momentum=0.5), N.Attention()
+    encode = N.Sequence([norm, N.Dropout(), N.Upsample(), N.GRU(4)])
+
+    def decode(x):
+        memory = encode(x)
+        start = N.GlobalPool("last")(memory)
+        return K.scan(lambda h, _: (attend(h, memory), h), start, K.ones((K.shape(x)[0], 3)))[1]
+
+    model = N.Lambda(decode)
+    y = model(X, step_mask=MASK)
+    assert_same_bits(reloaded(model)(X, step_mask=MASK), y)
+    for row, real in enumerate(MASK):
+        assert_close(y[row], model(X[row, real][None])[0])
+    assert np.isfinite(model(X, step_mask=MASK, training=True)).all()
+    assert_close(K.get_value(norm.moving_mean), X[MASK].mean(axis=0) / 2)  # one update, not three
 
 
 def recogniser(*first):
