@@ -56,5 +56,6 @@ def test_every_op(case):
     wrt = {p: p for p in op.parameters} | ({} if case.ids else {X: program.inputs[0]})
     found = K.eval(K.gradients(loss, list(wrt)), {X: x}, training=training)
     for ours, node in zip(found, wrt.values(), strict=True):
-        theirs = values[node].grad.numpy() if node in values else np.zeros_like(ours)
+        gradient = values[node].grad if node in values else None
+        theirs = np.zeros_like(ours) if gradient is None else gradient.numpy()
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=2e-5, strict=True)
