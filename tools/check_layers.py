@@ -27,7 +27,7 @@ LAYERS = [
     {"cli", "__main__"},
 ]
 RANK = {place: rank for rank, places in enumerate(LAYERS) for place in places}
-# The one cycle allowed: `Tensor`'s operators import, when called, the code that makes tensors.
+# The one exception: `Tensor`'s operators and methods import, when called, the code behind them.
 OPERATORS = Path("graph/tensor.py")
 
 
@@ -73,7 +73,7 @@ def place_of(file: Path) -> str:
 
 def cycles(imports: list[Import]) -> Iterator[list[Import]]:
     """Cycles that share no import, until none is left."""
-    edges = {(i.file, i.imported): i for i in imports if not (i.is_late and i.file == OPERATORS)}
+    edges = {(i.file, i.imported): i for i in imports}
     while True:
         sorter: TopologicalSorter[Path] = TopologicalSorter()
         for file, imported in edges:
@@ -87,6 +87,7 @@ def cycles(imports: list[Import]) -> Iterator[list[Import]]:
 def violations(package: Path) -> Iterator[str]:
     files = sorted(path.relative_to(package) for path in package.rglob("*.py"))
     imports = [found for file in files for found in imports_in(package, file)]
+    imports = [i for i in imports if not (i.is_late and i.file == OPERATORS)]
     for place in sorted(set(map(place_of, files)) - set(RANK)):
         yield f"{package.name}/{place} is in no layer"
     for file, line, imported, _ in imports:

@@ -21,6 +21,19 @@ def _compose() -> Any:
     return compose
 
 
+def _backend() -> Any:
+    from nnops import backend
+
+    return backend
+
+
+def _reduction(name: str) -> Callable[..., "Tensor"]:
+    def method(self: "Tensor", axis: Any = None, keepdims: bool = False) -> "Tensor":
+        return getattr(_backend(), name)(self, axis, keepdims)
+
+    return method
+
+
 def _operator(primitive: str, reflected: bool = False) -> Callable[["Tensor", Any], "Tensor"]:
     def method(self: "Tensor", other: Any) -> "Tensor":
         return _compose().binary(primitive, *((other, self) if reflected else (self, other)))
@@ -104,6 +117,28 @@ class Tensor:
 
     def get_shape(self) -> Shape:
         return self.shape
+
+    def reshape(self, *shape: Any) -> "Tensor":
+        """The sizes are given one after another, or as one list."""
+        is_listed = len(shape) == 1 and (np.iterable(shape[0]) or getattr(shape[0], "ndim", 0))
+        return _backend().reshape(self, shape[0] if is_listed else shape)
+
+    def astype(self, dtype: Any) -> "Tensor":
+        return _compose().cast(self, dtype)
+
+    sum, mean, max, min = map(_reduction, ("sum", "mean", "max", "min"))
+
+    def numpy(self) -> np.ndarray:
+        """The present value of a tensor that needs no feed, as `K.eval` gives it."""
+        return np.array(_backend().eval(self))
+
+    def item(self) -> bool | int | float:
+        """`numpy()` of a tensor with one element, as a Python number."""
+        if (value := self.numpy()).size != 1:
+            raise ShapeError(
+                f"item() needs one element, and {self!r} has {value.size}; use numpy()"
+            )
+        return value.item()
 
     def __repr__(self) -> str:
         label = self.primitive if self.name is None else f"{self.primitive} {self.name!r}"

@@ -118,6 +118,9 @@ class Variable(Tensor):
                     self._host, self._current = _frozen(latest), (self._lent,)
             return self._host
 
+    def numpy(self) -> np.ndarray:
+        return np.array(self.read())
+
     def checked(self, value: Any) -> np.ndarray:
         """A private copy of `value` in this variable's dtype, if its shape fits."""
         array = as_array(value, self.dtype, f"the value for {self!r}")

@@ -1,5 +1,6 @@
 """An op as text: its `repr`, and the table behind `op.summary()`."""
 
+import html
 import math
 from typing import Any
 
@@ -71,6 +72,38 @@ def rows(op: Op) -> list[tuple[str, ...]]:
     return [tuple(map(_printable, row)) for row in found]
 
 
+class Printed(str):
+    """Text that was just printed. A notebook or a prompt does not show it a second time."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return ""
+
+    def _ipython_display_(self) -> None:
+        pass
+
+
+def _footer(op: Op) -> str:
+    variables = structure.all_variables(op)
+    total, trainable = _count(variables), _count([v for v in variables if v.is_learned])
+    return f"{total:,} parameters: {trainable:,} trainable, {total - trainable:,} frozen"
+
+
+def html_table(op: Op) -> str:
+    def line(row: tuple[str, ...], tag: str) -> str:
+        sides = [*["left"] * (len(row) - 1), "right"]
+        cells = (
+            f'<{tag} style="text-align: {side}; white-space: pre">{html.escape(cell)}</{tag}>'
+            for cell, side in zip(row, sides, strict=True)
+        )
+        return f"<tr>{''.join(cells)}</tr>"
+
+    body = "".join(line(row, "td") for row in rows(op))
+    head = line(_HEADER, "th")
+    return f"<table><thead>{head}</thead><tbody>{body}</tbody></table><p>{_footer(op)}</p>"
+
+
 def table(op: Op) -> str:
     body = rows(op)
     widths = [max(map(len, column)) for column in zip(_HEADER, *body, strict=True)]
@@ -79,8 +112,5 @@ def table(op: Op) -> str:
         cells = [cell.ljust(width) for cell, width in zip(row[:-1], widths, strict=False)]
         return "  ".join([*cells, row[-1].rjust(widths[-1])]).rstrip()
 
-    variables = structure.all_variables(op)
-    total, trainable = _count(variables), _count([v for v in variables if v.is_learned])
-    footer = f"{total:,} parameters: {trainable:,} trainable, {total - trainable:,} frozen"
     rule = "-" * len(line(_HEADER))
-    return "\n".join([line(_HEADER), rule, *map(line, body), rule, footer])
+    return "\n".join([line(_HEADER), rule, *map(line, body), rule, _footer(op)])
