@@ -1,10 +1,12 @@
 """What a loss or a metric declares about itself, for whoever trains with it."""
 
 import weakref
-from collections.abc import Callable
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
 
 from nnops.graph import Tensor
+from nnops.graph.program import rewrite
+from nnops.graph.traversal import map_tensors, post_order, tensors_in
 
 Mode = Literal["min", "max"]
 
@@ -19,13 +21,16 @@ class Measure(NamedTuple):
     Each of `totals` adds up over batches, and `formula` turns their sums into the value of all
     those rows together. For a mean they are its numerator and denominator. `mode` says which way
     is better, and `bad_targets` is true for a batch whose targets the loss is not meant for.
+
+    A ranking is no formula of sums. With `joins_rows`, the batches' `totals` are joined on axis 0.
     """
 
     mode: Mode | None = None
     totals: tuple[Tensor, ...] = ()
-    formula: Callable[..., float] = quotient
+    formula: Callable[..., Any] = quotient
     predictions: Tensor | None = None
     bad_targets: Tensor | None = None
+    joins_rows: bool = False
 
 
 _declared: weakref.WeakKeyDictionary[Tensor, Measure] = weakref.WeakKeyDictionary()
@@ -39,3 +44,28 @@ def declare(value: Tensor, measure: Measure) -> Tensor:
 
 def measure_of(value: Tensor) -> Measure | None:
     return _declared.get(value)
+
+
+def substituted(values: list[Tensor], others: Mapping[Tensor, Tensor]) -> list[Tensor]:
+    """`values` computed from `others` in place of their keys, with their names and their facts."""
+
+    def needs(node: Tensor) -> list[Tensor]:
+        return [*node.inputs, *tensors_in(list(measure_of(node) or ()))]
+
+    def unchanged(node: Tensor, inputs: list[Tensor]) -> Tensor | None:
+        return node if all(a is b for a, b in zip(inputs, node.inputs, strict=True)) else None
+
+    new = rewrite(nodes := post_order(values, needs), unchanged, others)
+    for node in nodes:
+        if measure := measure_of(node):
+            declare(new[node], Measure(*map_tensors(new.__getitem__, list(measure))))
+    for value in values:
+        new[value].name = value.name
+    return [new[value] for value in values]
+
+
+def denominator(loss: Tensor) -> Tensor | None:
+    """The number of terms in the one built-in mean that `loss` is computed from, if it has one."""
+    nodes = post_order([loss], lambda x: () if x.ndim or measure_of(x) else x.inputs)
+    found = [measure for measure in map(measure_of, nodes) if measure and measure.totals]
+    return found[0].totals[1] if len(found) == 1 and found[0].formula is quotient else None

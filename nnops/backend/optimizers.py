@@ -1,7 +1,10 @@
 """Optimizers, written once as graph updates. Their state is held in variables."""
 
 import functools
-from collections.abc import Callable, Sequence
+import math
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
@@ -10,21 +13,28 @@ from nnops.backend import elementwise as E
 from nnops.backend import portable
 from nnops.backend import reductions as R
 from nnops.backend.functions import gradients
+from nnops.backend.measures import denominator
 from nnops.backend.queries import ComputationGraph
+from nnops.backend.schedules import Schedule
 from nnops.backend.shapes import stack
+from nnops.backend.state import set_value
 from nnops.backend.updates import Updates, checked_variable
-from nnops.errors import ArgumentError
+from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph import Spec, Tensor, Update, Variable, as_tensor
 from nnops.graph.arguments import capture
 from nnops.graph.compose import cast
-from nnops.graph.spec import as_array
-from nnops.roles import LearningRate, OptimizerState, Role, add_roles
-from nnops.validate import below
+from nnops.graph.spec import INT64, as_array, compatible
+from nnops.roles import LearningRate, OptimizerState, Role, Roles, add_roles, as_roles, has_roles
+from nnops.validate import below, positive
 
-__all__ = ["Optimizer", "SGD", "RMSProp", "Adam", "AdamW", "Adagrad", "Adadelta"]
+__all__ = ["Optimizer", "SGD", "RMSProp", "Adam", "AdamW", "Adagrad", "Adadelta", "EMA"]
 
 Step = tuple[Tensor, list[Update]]
 Rule = Callable[[Variable, Tensor], Step]
+Rate = float | Tensor | Schedule
+Scales = Mapping[Any, float] | None  # by role, op or variable
+
+_LATER_ARGUMENTS = {"accumulate": 1, "lr_scales": None, "decay_roles": None}
 
 
 def _state(value: np.ndarray, name: str, role: type[Role] = OptimizerState) -> Variable:
@@ -33,33 +43,92 @@ def _state(value: np.ndarray, name: str, role: type[Role] = OptimizerState) -> V
     return add_roles(state, role)
 
 
+def _is_role(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, Role)
+
+
+def _checked_scales(scales: Scales) -> Scales:
+    if scales is None:
+        return None
+    for key in scales if isinstance(scales, Mapping) else [scales]:
+        is_op = hasattr(type(key), "variables")
+        if key is scales or not (_is_role(key) or is_op or isinstance(key, Variable)):
+            raise DTypeError(
+                "lr_scales is a dict from roles, ops or variables to factors, such as "
+                f"{{K.role.Bias: 2, encoder: 0.1}}; got {key!r}"
+            )
+    return {key: below(factor, "a factor of lr_scales") for key, factor in scales.items()}
+
+
+def _covered(key: Any, parameters: Iterable[Variable]) -> set[Variable]:
+    if _is_role(key):
+        return {parameter for parameter in parameters if has_roles(parameter, key)}
+    return set(parameters).intersection([key] if isinstance(key, Variable) else key.variables)
+
+
+def _learned(parameters: Iterable[Variable]) -> list[Variable]:
+    if not (trained := [parameter for parameter in parameters if parameter.is_learned]):
+        raise ArgumentError(
+            "there is nothing to train: no variable is an unfrozen parameter; "
+            "give variables a role such as K.role.Weight, or list them"
+        )
+    return trained
+
+
 class Optimizer:
     """The base class. A subclass writes `_rule`, and keeps per-parameter state in `slot`s.
 
-    `lr` is a number, which becomes the variable `self.lr`, or a tensor. `clipnorm` scales all
-    gradients together so that their global norm is at most that; `clipvalue` then clips each
-    element. `self.step` counts the updates made.
+    `lr` is a number, which becomes the variable `self.lr`, a tensor, or a schedule: a function of
+    `self.step`, which counts the updates made. `clipnorm` scales all gradients together so that
+    their global norm is at most that; `clipvalue` then clips each element.
+
+    `accumulate=n` makes one update for every `n` steps, from the mean of their gradients.
+    `lr_scales` maps roles, ops and variables to factors of the rate. Those that meet multiply.
     """
 
     arguments: dict[str, Any]
+    # What a pickle from before these arguments means.
+    accumulate = 1
+    lr_scales: Scales = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         optimizer = super().__new__(cls)
-        optimizer.arguments = capture(cls, args, kwargs)
+        given = capture(cls, args, kwargs).items()
+        optimizer.arguments = {k: v for k, v in given if k in kwargs or k not in _LATER_ARGUMENTS}
         return optimizer
 
     def __init__(
-        self, lr: Any = 0.001, clipnorm: float | None = None, clipvalue: float | None = None
+        self,
+        lr: Rate = 0.001,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        *,
+        accumulate: int = 1,
+        lr_scales: Scales = None,
     ) -> None:
         name = type(self).__name__
-        if not isinstance(lr, Tensor):
+        if not isinstance(lr, Tensor) and not callable(lr):
             lr = _state(as_array(below(lr, "lr")), f"{name}/lr", LearningRate)
-        self.lr: Tensor = lr
         self.step = _state(np.zeros((), np.int64), f"{name}/step")
+        self.lr: Tensor = lr if isinstance(lr, Tensor) else self._scheduled(lr)
         self.clipnorm = None if clipnorm is None else below(clipnorm, "clipnorm")
         self.clipvalue = None if clipvalue is None else below(clipvalue, "clipvalue")
+        self.accumulate = positive(accumulate, "accumulate")
+        self.lr_scales = _checked_scales(lr_scales)
         self.slots: dict[Variable, dict[str, Variable]] = {}
         self._norm: Tensor | None = None
+
+    def _scheduled(self, schedule: Schedule) -> Tensor:
+        rate = schedule(self.step)
+        if not isinstance(rate, Tensor) or rate.ndim:
+            raise DTypeError(
+                f"a schedule must give a scalar tensor for the step count, got {rate!r}; write it "
+                "with K's functions, or take one of K.schedules"
+            )
+        rate = E.identity(rate, f"{type(self).__name__}/lr")
+        # The graph is all that is kept, so that any schedule can be saved.
+        self.arguments = {k: rate if v is schedule else v for k, v in self.arguments.items()}
+        return rate
 
     @property
     def norm(self) -> Tensor:
@@ -99,20 +168,66 @@ class Optimizer:
         """`(variable, new value)` pairs for one step. Frozen parameters are left out."""
         listed = [parameters] if isinstance(parameters, Tensor) else parameters
         given = dict.fromkeys(checked_variable(p, "an optimizer") for p in listed)
-        trained = [parameter for parameter in given if parameter.is_learned]
-        if not trained:
-            raise ArgumentError(
-                "there is nothing to train: no variable is an unfrozen parameter; "
-                "give variables a role such as K.role.Weight, or list them"
-            )
-        clipped = self._clip(gradients(loss, trained))
+        trained = _learned(given)
+        self._check_scales(given)
+        count = denominator(as_tensor(loss)) if self.accumulate > 1 else None
+        return self._updates(trained, gradients(loss, trained), count)
+
+    def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Variable]]) -> list[Update]:
+        """The updates of one step, from your own `(gradient, variable)` pairs."""
+        given: dict[Variable, Tensor] = {}
+        for gradient, target in grads_and_vars:
+            variable = checked_variable(target, "the second of a (gradient, variable) pair")
+            if gradient is None or variable in given:
+                raise ArgumentError(f"apply_gradients needs exactly one gradient for {variable!r}")
+            given[variable] = as_tensor(gradient, variable.dtype)
+            if not compatible(shape := given[variable].shape, variable.shape):
+                raise ShapeError(f"the gradient of {variable!r} has shape {shape}")
+        trained = _learned(given)
+        self._check_scales(given)
+        return self._updates(trained, [given[variable] for variable in trained], None)
+
+    def _updates(
+        self, trained: list[Variable], found: list[Tensor], count: Tensor | None
+    ) -> Updates:
+        """`count` is how many terms the loss is the mean of, if that is known."""
+        if self.accumulate == 1:
+            return self._step(trained, found)
+        # Each batch counts for as much as it would in one large batch.
+        weight = as_tensor(1 if count is None else count, INT64)
+        batches, terms = self.slot(self.step, "batches"), self.slot(self.step, "terms")
+        sums = {batches: batches + 1, terms: terms + weight}
+        means = []
+        for parameter, gradient in zip(trained, found, strict=True):
+            slot = self.slot(parameter, "accumulated")
+            sums[slot] = slot + gradient * weight
+            means.append(sums[slot] / E.maximum(sums[terms], 1))
+        is_due = sums[batches] >= self.accumulate
+        updates = Updates((v, E.where(is_due, new, v)) for v, new in self._step(trained, means))
+        updates += [(slot, E.where(is_due, 0, total)) for slot, total in sums.items()]
+        return updates
+
+    def _step(self, trained: list[Variable], found: list[Tensor]) -> Updates:
+        clipped = self._clip(found)
         rate = add_roles(E.identity(self.lr), LearningRate)  # so that the loop finds its schedule
-        rules = functools.cache(lambda dtype: self._rule(cast(rate, dtype)))
+
+        @functools.cache
+        def rule(dtype: np.dtype, scale: float) -> Rule:
+            return self._rule(cast(rate, dtype) if scale == 1 else cast(rate, dtype) * scale)
+
+        scales = [(_covered(key, trained), by) for key, by in (self.lr_scales or {}).items()]
         updates = Updates([(self.step, self.step + 1)])
         for parameter, gradient in zip(trained, clipped, strict=True):
-            new, slot_updates = rules(parameter.dtype)(parameter, gradient)
+            scale = math.prod(factor for covered, factor in scales if parameter in covered)
+            new, slot_updates = rule(parameter.dtype, scale)(parameter, gradient)
             updates += [(parameter, new), *slot_updates]
         return updates
+
+    def _check_scales(self, parameters: Iterable[Variable]) -> None:
+        for key in self.lr_scales or ():
+            if not _covered(key, parameters):
+                message = f"lr_scales has {key!r}, which covers no parameter of this step"
+                warnings.warn(message, RuntimeWarning, stacklevel=3)
 
     def _clip(self, found: list[Tensor]) -> list[Tensor]:
         squares = stack([R.sum(g * g) for g in found])
@@ -148,13 +263,16 @@ class SGD(Optimizer):
 
     def __init__(
         self,
-        lr: Any = 0.01,
+        lr: Rate = 0.01,
         momentum: float = 0.0,
         nesterov: bool = False,
         clipnorm: float | None = None,
         clipvalue: float | None = None,
+        *,
+        accumulate: int = 1,
+        lr_scales: Scales = None,
     ) -> None:
-        super().__init__(lr, clipnorm, clipvalue)
+        super().__init__(lr, clipnorm, clipvalue, accumulate=accumulate, lr_scales=lr_scales)
         self.momentum, self.nesterov = below(momentum, "momentum", 1), bool(nesterov)
 
     def _rule(self, lr: Tensor) -> Rule:
@@ -175,13 +293,16 @@ class RMSProp(Optimizer):
 
     def __init__(
         self,
-        lr: Any = 0.001,
+        lr: Rate = 0.001,
         rho: float = 0.9,
         epsilon: float = 1e-8,
         clipnorm: float | None = None,
         clipvalue: float | None = None,
+        *,
+        accumulate: int = 1,
+        lr_scales: Scales = None,
     ) -> None:
-        super().__init__(lr, clipnorm, clipvalue)
+        super().__init__(lr, clipnorm, clipvalue, accumulate=accumulate, lr_scales=lr_scales)
         self.rho, self.epsilon = below(rho, "rho", 1), below(epsilon, "epsilon")
 
     def _rule(self, lr: Tensor) -> Rule:
@@ -200,14 +321,17 @@ class Adam(Optimizer):
 
     def __init__(
         self,
-        lr: Any = 0.001,
+        lr: Rate = 0.001,
         beta1: float = 0.9,
         beta2: float = 0.999,
         epsilon: float = 1e-8,
         clipnorm: float | None = None,
         clipvalue: float | None = None,
+        *,
+        accumulate: int = 1,
+        lr_scales: Scales = None,
     ) -> None:
-        super().__init__(lr, clipnorm, clipvalue)
+        super().__init__(lr, clipnorm, clipvalue, accumulate=accumulate, lr_scales=lr_scales)
         self.beta1, self.beta2 = below(beta1, "beta1", 1), below(beta2, "beta2", 1)
         self.epsilon = below(epsilon, "epsilon")
 
@@ -228,27 +352,47 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
-    """Adam, with `w -= lr*weight_decay*w` applied apart from the gradient."""
+    """Adam, with `w -= lr*weight_decay*w` applied apart from the gradient.
+
+    With `decay_roles`, such as `K.role.Weight`, only parameters of those roles decay.
+    """
+
+    decay_roles: tuple[type[Role], ...] | None = None
 
     def __init__(
         self,
-        lr: Any = 0.001,
+        lr: Rate = 0.001,
         beta1: float = 0.9,
         beta2: float = 0.999,
         epsilon: float = 1e-8,
         weight_decay: float = 0.01,
         clipnorm: float | None = None,
         clipvalue: float | None = None,
+        *,
+        accumulate: int = 1,
+        lr_scales: Scales = None,
+        decay_roles: Roles | None = None,
     ) -> None:
-        super().__init__(lr, beta1, beta2, epsilon, clipnorm, clipvalue)
+        super().__init__(
+            lr,
+            beta1,
+            beta2,
+            epsilon,
+            clipnorm,
+            clipvalue,
+            accumulate=accumulate,
+            lr_scales=lr_scales,
+        )
         self.weight_decay = below(weight_decay, "weight_decay")
+        self.decay_roles = None if decay_roles is None else as_roles(decay_roles)
 
     def _rule(self, lr: Tensor) -> Rule:
         adam, decay = super()._rule(lr), lr * self.weight_decay
 
         def rule(w: Variable, g: Tensor) -> Step:
             new, slot_updates = adam(w, g)
-            return new - w * decay, slot_updates
+            decays = self.decay_roles is None or has_roles(w, self.decay_roles)
+            return new - w * decay if decays else new, slot_updates
 
         return rule
 
@@ -258,13 +402,16 @@ class Adagrad(Optimizer):
 
     def __init__(
         self,
-        lr: Any = 0.01,
+        lr: Rate = 0.01,
         epsilon: float = 1e-10,
         initial_accumulator: float = 0.0,
         clipnorm: float | None = None,
         clipvalue: float | None = None,
+        *,
+        accumulate: int = 1,
+        lr_scales: Scales = None,
     ) -> None:
-        super().__init__(lr, clipnorm, clipvalue)
+        super().__init__(lr, clipnorm, clipvalue, accumulate=accumulate, lr_scales=lr_scales)
         self.epsilon = below(epsilon, "epsilon")
         self.initial_accumulator = below(initial_accumulator, "initial_accumulator")
 
@@ -284,13 +431,16 @@ class Adadelta(Optimizer):
 
     def __init__(
         self,
-        lr: Any = 1.0,
+        lr: Rate = 1.0,
         rho: float = 0.9,
         epsilon: float = 1e-6,
         clipnorm: float | None = None,
         clipvalue: float | None = None,
+        *,
+        accumulate: int = 1,
+        lr_scales: Scales = None,
     ) -> None:
-        super().__init__(lr, clipnorm, clipvalue)
+        super().__init__(lr, clipnorm, clipvalue, accumulate=accumulate, lr_scales=lr_scales)
         self.rho, self.epsilon = below(rho, "rho", 1), below(epsilon, "epsilon")
 
     def _rule(self, lr: Tensor) -> Rule:
@@ -303,3 +453,61 @@ class Adadelta(Optimizer):
             return w - d * lr, [(square, s), (delta, delta * rho + d * d * rest)]
 
         return rule
+
+
+class EMA(Optimizer):
+    """Another optimizer, and a moving average of each parameter that it trains.
+
+    After each update `average = decay*average + (1-decay)*w`; the first sets it to `w`.
+    """
+
+    def __init__(self, optimizer: Optimizer, decay: float = 0.99) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise DTypeError(
+                f"EMA wraps an optimizer, as in EMA(Adam(), decay=0.99); got {optimizer!r}"
+            )
+        self.optimizer, self.decay = optimizer, below(decay, "decay", 1)
+        self.lr, self.step, self.slots = optimizer.lr, optimizer.step, {}
+        self.accumulate, self.lr_scales = optimizer.accumulate, optimizer.lr_scales
+
+    @property
+    def norm(self) -> Tensor:
+        return self.optimizer.norm
+
+    @property
+    def averages(self) -> dict[Variable, Variable]:
+        """The variable that holds each trained parameter's average."""
+        return {parameter: slots["average"] for parameter, slots in self.slots.items()}
+
+    @property
+    def variables(self) -> list[Variable]:
+        return [*self.optimizer.variables, *self.averages.values()]
+
+    def _updates(
+        self, trained: list[Variable], found: list[Tensor], count: Tensor | None
+    ) -> Updates:
+        updates = self.optimizer._updates(trained, found, count)
+        new = dict(updates)
+        is_update = new[self.step] > self.step
+        for w in trained:
+            if w not in self.slots:
+                self.slot(w, "average").write(w.read())
+            average = self.slot(w, "average")
+            moved = E.where(self.step > 0, average + (new[w] - average) * (1 - self.decay), new[w])
+            updates.append((average, E.where(is_update, moved, average)))
+        return updates
+
+    def apply(self) -> None:
+        """Set each parameter to its average."""
+        if self.step.read():
+            set_value(list(self.averages), list(self.averages.values()))
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """The parameters hold their averages inside the block, and their own values after it."""
+        own = [parameter.read() for parameter in self.slots]
+        self.apply()
+        try:
+            yield
+        finally:
+            set_value(list(self.slots), own)
