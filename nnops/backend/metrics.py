@@ -1,21 +1,49 @@
 """Metrics of one batch. Labels may be class numbers or one-hot; predictions scores or classes."""
 
+import functools
 import math
-from collections.abc import Sized
-from typing import Any
+from collections.abc import Callable, Sized
+from typing import Any, TypeVar
+
+import numpy as np
 
 from nnops.backend import elementwise as E
+from nnops.backend import portable
 from nnops.backend import reductions as R
-from nnops.backend.losses import spread
+from nnops.backend.losses import spread, zero_unweighted
 from nnops.backend.measures import Measure, declare
-from nnops.backend.shapes import arange, flatten, lookup, one_hot, shape
-from nnops.errors import ShapeError
+from nnops.backend.shapes import (
+    arange,
+    broadcast_to,
+    concatenate,
+    flatten,
+    lookup,
+    one_hot,
+    shape,
+    take_along_axis,
+)
+from nnops.backend.sorting import argsort
+from nnops.errors import ArgumentError, ShapeError
 from nnops.graph import Tensor, as_tensor
 from nnops.graph.compose import as_float, cast, matmul
 from nnops.graph.spec import INT64, compatible
-from nnops.validate import positive
+from nnops.validate import one_of, positive
 
-__all__ = ["binary_accuracy", "categorical_accuracy", "confusion_matrix"]
+__all__ = [
+    "binary_accuracy",
+    "categorical_accuracy",
+    "confusion_matrix",
+    "precision",
+    "recall",
+    "f1",
+    "auc",
+    "mean_absolute_error",
+]
+
+_AVERAGES = ("binary", "macro", "micro", "weighted")
+
+# The formulas below take a batch's tensors, and the arrays that a whole pass adds up to.
+Values = TypeVar("Values", Tensor, np.ndarray)
 
 
 def _classes(y_true: Any, y_pred: Any) -> tuple[Tensor, Tensor]:
@@ -40,8 +68,9 @@ def _classes(y_true: Any, y_pred: Any) -> tuple[Tensor, Tensor]:
     return cast(labels, INT64), cast(predicted, INT64)
 
 
-def _share(part: float, whole: float) -> float:
-    return part / (whole or 1)
+def _share(part: Values, whole: Values) -> Values:
+    """The share of nothing is 0."""
+    return part / (whole + (whole == 0))
 
 
 def _accuracy(is_right: Tensor, weights: Any, name: str) -> Tensor:
@@ -50,7 +79,7 @@ def _accuracy(is_right: Tensor, weights: Any, name: str) -> Tensor:
         return declare(E.identity(R.mean(is_right), name), Measure("max", totals))
     weights = spread(as_float(weights), is_right, name)
     part, whole = R.sum(E.where(is_right, weights, 0)), R.sum(weights)
-    value = E.identity(part / E.where(E.equal(whole, 0), 1, whole), name)
+    value = E.identity(_share(part, whole), name)
     return declare(value, Measure("max", (part, whole), _share))
 
 
@@ -78,9 +107,216 @@ def binary_accuracy(
     return _accuracy(E.equal(labels > 0.5, scores > threshold), weights, name or "binary_accuracy")
 
 
-def confusion_matrix(y_true: Any, y_pred: Any, labels: Any, name: str | None = None) -> Tensor:
-    """int64 counts `[true class, predicted class]`. `labels` is the class count, or their names."""
+def _checked_classes(classes: Tensor, count: int, weights: Any, name: str) -> Tensor:
+    """A number that is no class is an error, unless its weight is 0."""
+    return lookup(arange(count), zero_unweighted(classes, weights, name))
+
+
+def confusion_matrix(
+    y_true: Any, y_pred: Any, labels: Any, name: str | None = None, *, weights: Any = None
+) -> Tensor:
+    """int64 counts `[true class, predicted class]`. `labels` is the class count, or their names.
+
+    With `weights` it holds their sums, which are floats if they are.
+    """
     count = positive(len(labels) if isinstance(labels, Sized) else labels, "the number of labels")
-    known = (lookup(arange(count), flatten(classes)) for classes in _classes(y_true, y_pred))
-    truth, predicted = (one_hot(classes, count) for classes in known)
-    return E.identity(cast(matmul(truth.T, predicted), INT64), name or "confusion_matrix")
+    name, pair, dtype = name or "confusion_matrix", _classes(y_true, y_pred), INT64
+    truth, predicted = (
+        one_hot(flatten(_checked_classes(classes, count, weights, name)), count) for classes in pair
+    )
+    if weights is not None:
+        weights = flatten(spread(weights, pair[0], name))
+        truth, dtype = (
+            truth * weights[:, None],
+            weights.dtype if weights.dtype.kind == "f" else INT64,
+        )
+    return E.identity(cast(matmul(truth.T, predicted), dtype), name)
+
+
+def mean_absolute_error(
+    y_true: Any, y_pred: Any, name: str | None = None, *, weights: Any = None
+) -> Tensor:
+    """The mean of `|y_pred - y_true|`, over the elements or over their `weights`."""
+    name, targets, predicted = name or "mean_absolute_error", as_float(y_true), as_float(y_pred)
+    if not compatible(targets.shape, predicted.shape):
+        raise ShapeError(f"{name} expects targets of shape {predicted.shape}, got {targets.shape}")
+    errors = zero_unweighted(abs(predicted - targets), weights, name)
+    if weights is None:
+        totals = R.sum(errors), as_tensor(math.prod(shape(errors)))
+    else:
+        weights = spread(as_float(weights), errors, name)
+        totals = R.sum(errors * weights), R.sum(weights)
+    return declare(E.identity(_share(*totals), name), Measure("min", totals, _share))
+
+
+# Metrics of each class against the rest. They work on tables `[rows, classes]`.
+
+
+def _table(x: Tensor, columns: int | None) -> Tensor:
+    return x.reshape(-1, columns or 1)
+
+
+def _weight_table(weights: Any, labels: Tensor, columns: int | None, name: str) -> Tensor:
+    """Without `weights`, rows are counted in integers."""
+    return _table(spread(1 if weights is None else weights, labels, name), columns)
+
+
+def _scores_each_class(labels: Tensor, scores: Tensor) -> bool:
+    """Whether `labels` are class numbers `[...]` or `[..., 1]`, for scores `[..., classes]`."""
+    is_column = labels.ndim == scores.ndim and labels.shape[-1:] == (1,)
+    return scores.ndim > 1 and scores.shape[-1] != 1 and (is_column or labels.ndim < scores.ndim)
+
+
+def _class_count(scores: Tensor, name: str) -> int:
+    if scores.shape[-1] is None:
+        raise ShapeError(f"{name} needs the number of classes, got scores of shape {scores.shape}")
+    return scores.shape[-1]
+
+
+def _decisions(labels: Tensor, scores: Tensor, weights: Any, name: str) -> Tensor:
+    """`labels` as booleans in the shape of `scores`, each of which is a decision of its own."""
+    if labels.ndim == scores.ndim - 1 and scores.shape[-1] == 1:
+        labels = labels[..., None]
+    if not compatible(labels.shape, scores.shape):
+        raise ShapeError(f"{name} expects labels of shape {scores.shape}, got {labels.shape}")
+    return _checked_classes(cast(E.round(as_float(labels)), INT64), 2, weights, name) > 0
+
+
+def _average(given: str | None, classes: int | None, choices: tuple[str, ...], name: str) -> str:
+    """`classes` is `None` where each score is a decision of its own."""
+    if given is None:
+        return "macro" if classes and classes > 2 else "binary"
+    if one_of(given, choices, "average", match_case=True) == "binary" and (classes or 2) > 2:
+        raise ArgumentError(f'{name} of {classes} classes needs an average such as "macro"')
+    return given
+
+
+def _class_metric(
+    name: str, doc: str, formula: Callable[[Any, Any, Any], Any]
+) -> Callable[..., Tensor]:
+    """`formula` takes the rows that were rightly predicted, that were predicted, and that are."""
+    default_name = name
+
+    def metric(
+        y_true: Any,
+        y_pred: Any,
+        threshold: float = 0.5,
+        name: str | None = None,
+        *,
+        average: str | None = None,
+        classes: int | None = None,
+        weights: Any = None,
+    ) -> Tensor:
+        name, labels, scores = name or default_name, as_tensor(y_true), as_tensor(y_pred)
+        if classes is None and _scores_each_class(labels, scores):
+            classes = _class_count(scores, name)
+        how = _average(average, classes and positive(classes, "classes"), _AVERAGES, name)
+        if classes is None:
+            columns = None if how == "binary" or scores.ndim < 2 else _class_count(scores, name)
+            if scores.dtype.kind == "i":
+                scores = _checked_classes(scores, 2, weights, name)
+            pair = [_decisions(labels, scores, weights, name), scores > threshold]
+            truth, predicted = (_table(x, columns) for x in pair)
+            weighted = _weight_table(weights, pair[0], columns, name)
+            if how != "binary" and truth.shape[1] == 1:  # The average is over both classes.
+                truth, predicted = (concatenate([~x, x], 1) for x in (truth, predicted))
+        else:
+            pair = [_checked_classes(x, classes, weights, name) for x in _classes(labels, scores)]
+            truth, predicted = (E.equal(_table(x, 1), arange(classes)) for x in pair)
+            weighted = _weight_table(weights, pair[0], 1, name)
+        totals = tuple(R.sum(weighted * x, 0) for x in (truth & predicted, predicted, truth))
+
+        def combined(right: Values, predicted: Values, actual: Values) -> Values:
+            if how == "micro":
+                return formula(right.sum(), predicted.sum(), actual.sum())
+            each = formula(right, predicted, actual)
+            if how == "binary":
+                return each[-1]
+            # A class that is neither there nor predicted does not count; a label's column does.
+            is_counted = predicted + actual > (0 if classes or not columns or columns == 1 else -1)
+            counts = actual if how == "weighted" else is_counted
+            return _share((each * counts).sum(), counts.sum())
+
+        return declare(E.identity(combined(*totals), name), Measure("max", totals, combined))
+
+    metric.__name__ = metric.__qualname__ = name
+    metric.__doc__ = f"""{doc}
+
+    Labels with the scores' shape are 0 or 1, and each score above `threshold` predicts a 1.
+    Otherwise they are class numbers, for scores `[..., classes]` or, given the number of `classes`,
+    for predicted class numbers. `average` is scikit-learn's: by default `"binary"` for two classes
+    and `"macro"` for more.
+    """
+    return metric
+
+
+precision = _class_metric(
+    "precision",
+    "The share of a class's predictions that are right.",
+    lambda right, predicted, actual: _share(right, predicted),
+)
+recall = _class_metric(
+    "recall",
+    "The share of a class's rows that are found.",
+    lambda right, predicted, actual: _share(right, actual),
+)
+f1 = _class_metric(
+    "f1",
+    "The harmonic mean of precision and recall.",
+    lambda right, predicted, actual: _share(2 * right, predicted + actual),
+)
+
+
+def auc(
+    y_true: Any,
+    y_pred: Any,
+    name: str | None = None,
+    *,
+    average: str | None = None,
+    weights: Any = None,
+) -> Tensor:
+    """The exact area under the ROC curve. It is NaN unless both kinds of row are there.
+
+    Labels with the scores' shape are 0 or 1; `average="macro"` ranks each column on its own. Class
+    numbers go with scores `[..., classes]`, and above two classes give the mean of each one's area
+    against the rest.
+    """
+    name, labels, scores = name or "auc", as_tensor(y_true), as_float(y_pred)
+    classes = _class_count(scores, name) if _scores_each_class(labels, scores) else None
+    how = _average(average, classes, ("binary", "macro"), name)
+    columns = _class_count(scores, name) if how == "macro" and scores.ndim > 1 else None
+    if classes is None:
+        labels = _decisions(labels, scores, weights, name)
+        truth, weighted = _table(labels, columns), _weight_table(weights, labels, columns, name)
+    else:
+        labels = _checked_classes(_classes(labels, scores)[0], classes, weights, name)
+        truth = E.equal(_table(labels, 1), arange(classes) if columns else 1)
+        weighted = _weight_table(weights, labels, 1, name)
+        scores = scores if columns else scores[..., 1] - scores[..., 0]
+    totals = _table(scores, columns), as_float(weighted * truth), as_float(weighted * ~truth)
+    area = _area(_in_graph, *totals)
+    over_rows = functools.partial(_area, _in_numpy)
+    return declare(E.identity(area, name), Measure("max", totals, over_rows, joins_rows=True))
+
+
+def _area(pairs_in_order: Callable[..., Any], scores: Any, ones: Any, zeros: Any) -> Any:
+    """A tie counts for half: it is in neither order."""
+    lead = pairs_in_order(scores, zeros, ones) - pairs_in_order(scores, ones, zeros)
+    return (0.5 + 0.5 * lead / (ones.sum(0) * zeros.sum(0))).mean()
+
+
+def _in_graph(scores: Tensor, lower: Tensor, higher: Tensor) -> Tensor:
+    """For each column, the weight of the pairs in which the `lower` row does score lower."""
+    # Each row comes twice, and among equal scores the sort keeps the `higher` copies first.
+    order, none = argsort(concatenate([scores, scores]), 0), broadcast_to(0.0, shape(scores))
+    below = R.cumsum(take_along_axis(concatenate([none, lower]), order, 0), 0)
+    return R.sum(take_along_axis(concatenate([higher, none]), order, 0) * below, 0)
+
+
+def _in_numpy(scores: np.ndarray, lower: np.ndarray, higher: np.ndarray) -> np.ndarray:
+    found = []
+    for column, low, high in zip(scores.T, lower.T, higher.T, strict=True):
+        order = column.argsort(kind="stable")
+        below = np.concatenate([[0], low[order].cumsum(dtype=np.float64)])
+        found.append(portable.total(below[column[order].searchsorted(column)] * high))
+    return np.array(found)

@@ -1,5 +1,6 @@
 """Naming a step's outputs, and combining them over a pass."""
 
+import copy
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from nnops.backend.functions import Function
 from nnops.errors import DTypeError
 from nnops.graph import Tensor
 from nnops.graph.traversal import leaves
-from nnops.training.scalars import Formula, Formulas, Value, as_value
+from nnops.training.scalars import Formula, Formulas
 
 Results = dict[str, Any]
 
@@ -78,7 +79,7 @@ class Totals:
 
     def __init__(self, tensors: Mapping[str, Tensor], formulas: Mapping[str, Formula]) -> None:
         self._tensors, self._formulas = tensors, formulas
-        self.parts: dict[str, list[Value]] = {k: [0.0] * len(f.parts) for k, f in formulas.items()}
+        self.parts = {name: formula.no_totals() for name, formula in formulas.items()}
         self.rows: float = 0
         self.weighted: Results = {}
         self.counts: Results = {}
@@ -86,8 +87,7 @@ class Totals:
     def add(self, results: Results, rows: float, parts: Mapping[Tensor, Any]) -> None:
         self.rows += rows
         for name, totals in self.parts.items():
-            for i, (tensor, is_summed) in enumerate(self._formulas[name].parts):
-                totals[i] = totals[i] + as_value(parts[tensor]) * (1 if is_summed else rows)
+            self._formulas[name].add(totals, parts, rows)
         weighted = self.weighted
         for name, value in results.items():
             if not getattr(value, "ndim", 0):
@@ -107,7 +107,7 @@ class Totals:
         return {name: found.get(name, math.nan) for name in names}
 
     def get_state(self) -> dict[str, Any]:
-        parts = {name: list(totals) for name, totals in self.parts.items()}
+        parts = {name: list(map(copy.copy, totals)) for name, totals in self.parts.items()}
         totals = {"weighted": dict(self.weighted), "counts": dict(self.counts), "parts": parts}
         return {"rows": self.rows, **totals}
 
@@ -117,4 +117,4 @@ class Totals:
         if self.rows:  # A pass whose parts were not kept is averaged over its rows.
             saved = state.get("parts", {})
             known = [k for k, new in self.parts.items() if len(saved.get(k, ())) == len(new)]
-            self.parts = {name: list(saved[name]) for name in known}
+            self.parts = {name: list(map(copy.copy, saved[name])) for name in known}

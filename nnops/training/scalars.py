@@ -5,6 +5,7 @@ which way is better, and how to get its value over many batches.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
 
@@ -31,7 +32,7 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "not": np.logical_not,
 }
 
-Part = tuple[Tensor, bool]  # and whether it is summed over batches, or averaged over rows
+Part = tuple[Tensor, Literal["sum", "mean", "join"]]  # and how its batches are combined
 
 
 def fed_nodes(roots: Iterable[Tensor], inputs: Sequence[Tensor]) -> set[Tensor]:
@@ -218,16 +219,31 @@ class Formula:
     def _parts_of(self, node: Tensor) -> list[Part]:
         if node in self._operands or node.primitive == "constant":
             return []
-        return [(total, True) for total in _totals(node)] or [(node, node in self._summed)]
+        if (measure := measure_of(node)) and measure.totals:
+            return [(total, "join" if measure.joins_rows else "sum") for total in measure.totals]
+        return [(node, "sum" if node in self._summed else "mean")]
 
-    def __call__(self, totals: Sequence[Value], rows: float) -> Value:
-        given = dict(zip(self.parts, totals, strict=True))
+    def no_totals(self) -> list[Any]:
+        return [[] if how == "join" else 0.0 for _, how in self.parts]
+
+    def add(self, totals: list[Any], batch: Mapping[Tensor, Any], rows: float) -> None:
+        for i, (tensor, how) in enumerate(self.parts):
+            if how == "join":
+                totals[i].append(np.array(batch[tensor]))
+            else:
+                totals[i] = totals[i] + as_value(batch[tensor]) * (1 if how == "sum" else rows)
+
+    def __call__(self, totals: Sequence[Any], rows: float) -> Value:
+        given = {
+            part: as_value(np.concatenate(total)) if part[1] == "join" else total
+            for part, total in zip(self.parts, totals, strict=True)
+        }
         values: dict[Tensor, Value] = {}
         with np.errstate(all="ignore"):
             for node in self._nodes:
-                own = [given[part] / (1 if part[1] else rows) for part in self._parts_of(node)]
+                own = [given[p] / (rows if p[1] == "mean" else 1) for p in self._parts_of(node)]
                 if (measure := measure_of(node)) and measure.totals:
-                    values[node] = measure.formula(*own)
+                    values[node] = as_value(measure.formula(*own))
                 elif node in self._operands:
                     operands = [values[operand] for operand in self._operands[node]]
                     values[node] = as_value(_evaluate(node, operands))
