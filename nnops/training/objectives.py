@@ -34,27 +34,27 @@ def holds_classes(y_true: Tensor, y_pred: Tensor) -> bool:
     return is_column or y_true.ndim == y_pred.ndim - 1
 
 
-def _classes(y_true: Tensor, y_pred: Tensor) -> Tensor:
+def class_numbers(y_true: Tensor, y_pred: Tensor) -> Tensor:
     if not holds_classes(y_true, y_pred):
         return K.argmax(y_true, axis=-1)
     return K.cast(y_true[..., 0] if y_true.ndim == y_pred.ndim else y_true, "int64")
 
 
 def class_weights(
-    prior_weights: Any, y_true: Tensor, y_pred: Tensor, samples: Tensor | None
+    prior_weights: Any, y_true: Tensor, y_pred: Tensor, samples: Tensor | None, what: str
 ) -> Tensor:
     """The weight of each row's class. Soft labels mix them. `samples` are the rows' own weights."""
     priors, classes = prior_weights, y_pred.shape[-1] if y_pred.ndim > 1 else 1
     if isinstance(priors, dict):
         priors = [priors.get(i, 1.0) for i in range(max(classes or 0, max(priors) + 1, 2))]
-    priors = checked_weights(priors, "prior_weights", y_pred.dtype)
+    priors = checked_weights(priors, what, y_pred.dtype)
     if priors.ndim != 1 or (classes is not None and len(priors) != max(classes, 2)):
         raise ShapeError(
-            f"prior_weights needs a weight for each of {classes and max(classes, 2)} classes, "
+            f"{what} needs a weight for each of {classes and max(classes, 2)} classes, "
             f"got shape {priors.shape}"
         )
     if holds_classes(y_true, y_pred):
-        known = zero_unweighted(_classes(y_true, y_pred), samples, "prior_weights")
+        known = zero_unweighted(class_numbers(y_true, y_pred), samples, what)
         return lookup(K.constant(priors, priors.dtype), known)
     labels = K.cast(y_true, y_pred.dtype)
     if classes == 1:
@@ -78,7 +78,7 @@ def multiply_weights(a: Tensor | None, b: Tensor | None) -> Tensor | None:
     return a[(..., *[None] * (b.ndim - a.ndim))] * b
 
 
-def _name(function: Any) -> str:
+def name_of(function: Any) -> str:
     return getattr(getattr(function, "func", function), "__name__", "").strip("<>")
 
 
@@ -89,11 +89,11 @@ def _takes_weights(function: Callable[..., Any]) -> bool:
         return False
 
 
-def _call(
+def call(
     function: Any, y_true: Tensor, y_pred: Tensor, samples: Tensor | None = None, **options: Any
 ) -> Tensor:
     """Call a loss or a metric, with the labels in the form that it expects."""
-    name = _name(function)
+    name = name_of(function)
     if function is K.metrics.confusion_matrix:
         classes = y_pred.shape[-1] if y_pred.ndim > 1 else 1
         if classes is None:
@@ -107,13 +107,15 @@ def _call(
     takes_one_hot = name in _ONE_HOT_LOSSES and (y_true.dtype.kind != "f" or "entropy" in name)
     if function is K.losses.softmax_cross_entropy and holds_classes(y_true, y_pred):
         # This form is cheaper, and refuses a class that is out of range.
-        loss = K.losses.sparse_softmax_cross_entropy(_classes(y_true, y_pred), y_pred, **options)
-        labels = K.reshape(y_true, K.shape(_classes(y_true, y_pred)))
+        loss = K.losses.sparse_softmax_cross_entropy(
+            class_numbers(y_true, y_pred), y_pred, **options
+        )
+        labels = K.reshape(y_true, K.shape(class_numbers(y_true, y_pred)))
         is_fraction = any_weighted(labels > K.cast(labels, "int64"), options.get("weights"), name)
         measure = Measure(bad_targets=is_fraction if labels.dtype.kind == "f" else None)
         return declare(K.identity(loss, name), measure)
     if name.startswith("sparse_"):
-        y_true = _classes(y_true, y_pred)
+        y_true = class_numbers(y_true, y_pred)
     elif takes_one_hot and holds_classes(y_true, y_pred):
         y_true = _one_hot(y_true, y_pred)
     elif y_true.ndim == y_pred.ndim - 1 and y_pred.shape[-1] == 1:
@@ -125,7 +127,7 @@ def _call(
 
 
 def _one_hot(y_true: Tensor, y_pred: Tensor) -> Tensor:
-    return K.one_hot(_classes(y_true, y_pred), K.shape(y_pred)[-1], y_pred.dtype)
+    return K.one_hot(class_numbers(y_true, y_pred), K.shape(y_pred)[-1], y_pred.dtype)
 
 
 def _targets(items: Sequence[Any], position: int, pairs: Sequence[Pair], what: str) -> list[Pair]:
@@ -153,10 +155,10 @@ def build_objectives(
             options: dict[str, Any] = {"weights": weights} if takes else {}
             is_weighted |= takes
             targets = _targets(items, position, pairs, "objectives")
-            terms = [_call(item, *pair, **options) for pair in targets]
+            terms = [call(item, *pair, **options) for pair in targets]
         is_weighted |= any(term.ndim for term in terms)
         name = terms[0].name or ("loss" if len(items) == 1 else f"objective_{position}")
-        scalars = [_scalar(term, weights) for term in terms]
+        scalars = [as_scalar(term, weights) for term in terms]
         total = sum(scalars[1:], scalars[0])
         objectives.append(total if total.name == name else K.identity(total, name))
     if weights is not None and not is_weighted:
@@ -166,7 +168,7 @@ def build_objectives(
     return objectives
 
 
-def _scalar(term: Tensor, weights: Tensor | None) -> Tensor:
+def as_scalar(term: Tensor, weights: Tensor | None) -> Tensor:
     if not term.ndim:
         return term
     return K.losses.compute_weighted_loss(term, 1.0 if weights is None else weights)
@@ -198,17 +200,17 @@ def _metric(function: Any, y_true: Tensor, y_pred: Tensor, samples: Tensor | Non
     """A metric is not weighted, but a built-in one passes over labels such as -100."""
     base, given = getattr(function, "func", function), getattr(function, "keywords", {})
     if samples is None or base not in (*_OF_CLASSES, *_OF_ELEMENTS) or "weights" in given:
-        return _call(function, y_true, y_pred, samples)
+        return call(function, y_true, y_pred, samples)
     if holds_classes(y_true, y_pred) or base in _OF_CLASSES:
         is_other = _is_no_class(y_true, y_pred)
     else:
         is_other = (y_true < 0) | (y_true > 1)
-    return _call(function, y_true, y_pred, weights=_is_counted(is_other, samples))
+    return call(function, y_true, y_pred, weights=_is_counted(is_other, samples))
 
 
 def _is_no_class(y_true: Tensor, y_pred: Tensor) -> Tensor:
     if holds_classes(y_true, y_pred):
-        classes = _classes(y_true, y_pred)
+        classes = class_numbers(y_true, y_pred)
         return (classes < 0) | (classes >= K.shape(y_pred)[-1])
     # Such a label is fed to a one-hot placeholder as a row of zeros.
     return y_true < 0 if y_true.ndim < 2 else K.sum(K.not_equal(y_true, 0), axis=-1) < 1
@@ -238,7 +240,10 @@ def confusion_matrix(y_true: Tensor, y_pred: Tensor, labels: int, samples: Tenso
             samples = K.flatten(zero_unweighted(K.ones(K.shape(is_second)), samples))
     elif samples is not None:
         samples = _is_counted(_is_no_class(y_true, y_pred), samples)
-        y_true, y_pred = K.where(samples, _classes(y_true, y_pred), -1), K.argmax(y_pred, axis=-1)
+        y_true, y_pred = (
+            K.where(samples, class_numbers(y_true, y_pred), -1),
+            K.argmax(y_pred, axis=-1),
+        )
     if samples is None:
         return K.metrics.confusion_matrix(y_true, y_pred, labels)
     is_class = (y_true >= 0) & (y_true < labels)

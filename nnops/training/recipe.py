@@ -9,7 +9,7 @@ from nnops import backend as K
 from nnops.backend.functions import Function, as_updates
 from nnops.backend.optimizers import Optimizer
 from nnops.errors import ArgumentError, DTypeError, ShapeError
-from nnops.graph import Tensor, Update, Variable
+from nnops.graph import Tensor, Variable
 from nnops.graph.traversal import leaves
 from nnops.ops import Model
 from nnops.training.callbacks import Callback, listed
@@ -78,6 +78,7 @@ def train(
     resume: bool = False,
     distributed: bool = False,
     mode: str = "auto",
+    shards: int | None = None,
 ) -> Predictor:
     """Train the graph from `X` to `y_pred`, and return it as a function of arrays.
 
@@ -92,10 +93,10 @@ def train(
 
     `checkpoint` is a path, or a dict of arguments for `MainLoop.set_checkpoint`; its `obj` is by
     default `N.Model(X, y_pred)`. With `distributed`, the workers in `TF_CONFIG` split each batch.
+    `shards` is as for `MainLoop`.
     """
-    loop = MainLoop(
-        batch_size, seed, 2 if shuffle else 0, rollback, verbose, labels, distributed=distributed
-    )
+    workers: dict[str, Any] = {"distributed": distributed, "shards": shards}
+    loop = MainLoop(batch_size, seed, 2 if shuffle else 0, rollback, verbose, labels, **workers)
     inputs, targets, outputs = (
         _tensors(value, name) for name, value in (("X", X), ("y_true", y_true), ("y_pred", y_pred))
     )
@@ -122,7 +123,8 @@ def train(
     def build(samples: Tensor | None) -> tuple[list[Tensor], list[Tensor]]:
         weights = samples
         if prior_weights is not None:
-            weights = multiply_weights(class_weights(prior_weights, *pairs[0], samples), samples)
+            weights = class_weights(prior_weights, *pairs[0], samples, "prior_weights")
+            weights = multiply_weights(weights, samples)
         terms = build_objectives(listed(objectives), pairs, weights)
         return terms, build_metrics(listed(metrics) or [0], pairs, terms, "metrics", samples)
 
@@ -141,7 +143,8 @@ def train(
 
     trained = _parameters(parameters, terms)
     loss = K.identity(sum([*terms[1:], *_penalties(trained, l1_regu, l2_regu)], terms[0]), "loss")
-    optimizer = _optimizer(optimizer, optz_kwargs, as_updates(updates))
+    if optimizer is not None or not as_updates(updates):
+        optimizer = as_optimizer(optimizer, optz_kwargs)
     steps = dict(optimizer.get_updates(loss, trained) if optimizer else ())
     steps.update(as_updates(updates))
     loop.say(f"{optimizer!r} trains:" + "".join(f"\n  {v!r}" for v in trained), verbose=4)
@@ -158,7 +161,7 @@ def train(
 
     predict = Predictor(list(dict.fromkeys(inputs)), y_pred, training=False)
     if checkpoint is not None:
-        options = dict(checkpoint) if isinstance(checkpoint, Mapping) else {"path": checkpoint}
+        options = checkpoint_options(checkpoint)
         if "obj" not in options:
             options["obj"] = Model(X, y_pred)
         loop.set_checkpoint(**options)
@@ -215,20 +218,19 @@ def _penalties(parameters: list[Variable], l1: float, l2: float) -> list[Tensor]
     return [penalty(w) for w in parameters if (l1 or l2) and K.role.has_roles(w, K.role.Weight)]
 
 
-def _optimizer(
-    optimizer: str | Optimizer | type[Optimizer] | None,
-    options: Mapping[str, Any] | None,
-    updates: list[Update],
-) -> Optimizer | None:
-    if optimizer is None and updates:
-        return None
+def checkpoint_options(checkpoint: PathLike | Mapping[str, Any]) -> dict[str, Any]:
+    return dict(checkpoint) if isinstance(checkpoint, Mapping) else {"path": checkpoint}
+
+
+def as_optimizer(optimizer: object, options: Mapping[str, Any] | None = None) -> Optimizer:
     if isinstance(optimizer, Optimizer):
         if options:
             raise ArgumentError(
                 "optz_kwargs go with an optimizer's name, not with one already made"
             )
         return optimizer
-    known = {name.lower(): getattr(K.optimizers, name) for name in K.optimizers.__all__[1:]}
+    names = (name for name in K.optimizers.__all__ if name not in ("Optimizer", "EMA"))
+    known = {name.lower(): getattr(K.optimizers, name) for name in names}
     kind = known.get(optimizer.lower()) if isinstance(optimizer, str) else optimizer
     if not (isinstance(kind, type) and issubclass(kind, Optimizer)):
         raise ArgumentError(
