@@ -12,7 +12,7 @@ from nnops.graph.compose import cast, size
 from nnops.graph.spec import BOOL, INT64, compatible
 from nnops.graph.traversal import post_order
 
-__all__ = ["scan"]
+__all__ = ["scan", "while_loop", "cond", "debug_print"]
 
 Nest = Any  # a tensor, or nested lists, tuples and dicts of tensors
 

@@ -9,6 +9,8 @@ from nnops.graph import Spec, Tensor, Variable, make_placeholder, rewrite
 from nnops.graph.passes.lowering import handed_on
 from nnops.graph.program import reapplied
 
+_REPORTED_AS = {"checked_lengths": "rnn"}
+
 
 def explain(
     error: Exception, order: list[Tensor], fed: dict[Tensor, np.ndarray], training: bool
@@ -34,7 +36,7 @@ def explain(
         places = [
             _place(order[position:])
             for position, node in enumerate(order)
-            if node.primitive == error.primitive
+            if _REPORTED_AS.get(node.primitive, node.primitive) == error.primitive
             and (
                 error.size is None or node.inputs[0].shape[node.attrs["axis"]] in (None, error.size)
             )

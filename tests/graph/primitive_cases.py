@@ -340,6 +340,37 @@ for name, reverse, steps in (
         build=functools.partial(looped, reverse),
         known_axes=int(reverse),
     )
+
+
+def running(xs, row, lengths):
+    return list(K.scan(lambda h, x: (K.tanh(h + x), h * row), xs[:, 0], xs, lengths=lengths))
+
+
+def running_in_numpy(xs, row, lengths):
+    hs, ys = xs[:, 0].copy(), np.zeros_like(xs)
+    for i, length in enumerate(lengths):
+        for t in range(length):
+            hs[i], ys[i, t] = np.tanh(hs[i] + xs[i, t]), hs[i] * row
+    return [hs, ys]
+
+
+case("loop", running_in_numpy, CUBE, ROW, [3, 1], build=running)
+case(
+    "while_loop",
+    lambda x, row, n: np.sin(np.sin(x * row) * row),
+    *(X, ROW, 2),
+    build=lambda x, row, n: K.while_loop(
+        lambda c: c[0] < n, lambda c: (c[0] + 1, K.sin(c[1] * row)), (0, x), max_steps=5
+    )[1],
+)
+for name, is_taken in ("taken", True), ("skipped", False):
+    case(
+        f"branch {name}",
+        lambda x, row, p: np.sin(x * row) if p else np.exp(x[:2]),
+        *(X, ROW, is_taken),
+        build=lambda x, row, p: K.cond(p, lambda: K.sin(x * row), lambda: K.exp(x[:2])),
+    )
+case("debug_print", lambda x: x, X, text="x")
 case("carry kept", lambda kept, fresh: kept, X, X + 1, axis=0)
 case("carry fresh", lambda kept, fresh: fresh, X[:0], X + 1, axis=0)
 

@@ -104,6 +104,7 @@ class _Encoder:
         self._known = self._known.new_child({loop.counter.symbol: counter})
         self._known.update({buffer: self._operand(view) for buffer, view in loop.aliases.items()})
         self._stages(body)
+        count = self._size(loop.count)  # which the body may have loaded anew
         self._known = self._known.parents
         self._emit("next", counter, count, start)
         self._registers[end] = len(self._code)

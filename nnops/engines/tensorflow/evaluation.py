@@ -18,7 +18,7 @@ _TAPED = {"rnn_gradient": "rnn", "opaque_gradient": "opaque"}
 
 
 def has_row(node: Tensor, rows: Mapping[str, Row] = TABLE) -> bool:
-    return node.primitive in rows or node.primitive == "scan"
+    return node.primitive in rows or node.primitive in (*loop.CONTROL, "debug_print")
 
 
 def evaluate(
@@ -33,7 +33,8 @@ def evaluate(
     """
     program = translate(program, functools.partial(has_row, rows=rows))
     run = functools.partial(_results, program, read, rows)
-    if tf.executing_eagerly() and program.find("opaque_gradient"):  # which needs a graph
+    needs_graph = any(node.primitive == "opaque_gradient" for node in program.all_nodes())
+    if tf.executing_eagerly() and needs_graph:
         run = tf.function(run, autograph=False)
     results = run(list(inputs))
     return results[: len(program.outputs)], results[len(program.outputs) :]
@@ -64,9 +65,12 @@ def _results(
             value = read(node)
         elif (array := constant_value(node)) is not None:
             value = tf.constant(array)
-        elif node.primitive == "scan":
-            body = functools.partial(_results, attrs["body"], read, rows)
-            value = loop.scan(body, *arguments, **attrs)
+        elif control := loop.CONTROL.get(node.primitive):
+            value = control(
+                lambda body, given: _results(body, read, rows, given), *arguments, **attrs
+            )
+        elif node.primitive == "debug_print":
+            value = loop.debug_print(*arguments, **attrs)
         else:
             value = rows[node.primitive](*arguments, **attrs)
         if node.parts is None:

@@ -1,9 +1,11 @@
-"""`scan`, as a loop on the host. Its length is a shape, so it can be captured."""
+"""Loops and branches, on the host. A scan's length is a shape, so it can be captured."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
+from nnops.errors import ShapeError
+from nnops.graph.primitives import control
 from nnops.graph.primitives.loops import split_inputs, step_count
 
 Body = Callable[[list[torch.Tensor]], list[torch.Tensor]]
@@ -19,6 +21,38 @@ def scan(
     way, results = -1 if reverse else 1, []
     for step in list(zip(*map(torch.unbind, stepped), strict=True))[::way]:
         found = body([*state, *step, *captures])
-        state = found[:carries]
-        results.append(found[carries:])
+        state = _like("carry", found[:carries], state)
+        results.append(_like("result", found[carries:], results[0] if results else found[carries:]))
     return [*state, *map(torch.stack, zip(*results[::way], strict=True))]
+
+
+def while_loop(*inputs: torch.Tensor, body: Body, carries: int) -> list[torch.Tensor]:
+    state, captures = list(inputs[:carries]), inputs[carries:]
+    while state[0]:
+        state = _like("carry", body([*state, *captures]), state)
+    return state
+
+
+def cond(condition: torch.Tensor, *captures: torch.Tensor, **sides: Body) -> list[torch.Tensor]:
+    return sides["if_true" if condition else "if_false"](list(captures))
+
+
+def _like(what: str, new: list[torch.Tensor], old: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    for a, b in zip(new, old, strict=True):
+        if a.shape != b.shape:
+            raise ShapeError(
+                f"a loop's {what} has shape {tuple(a.shape)}, and needs {tuple(b.shape)}"
+            )
+    return new
+
+
+def debug_print(x: torch.Tensor, *, text: str) -> torch.Tensor:
+    control.debug_print(x.cpu().numpy(), text=text)
+    return x
+
+
+CONTROL: dict[str, Callable[..., list[torch.Tensor]]] = {
+    "scan": scan,
+    "while": while_loop,
+    "cond": cond,
+}

@@ -16,6 +16,7 @@ import torch
 
 from nnops.engines.schedule import Schedule, Step
 from nnops.engines.torch.batching import Batcher, like_groups
+from nnops.engines.torch.loop import CONTROL
 from nnops.engines.torch.rnn import taped_rnn
 from nnops.engines.torch.storage import flat_buffer, from_array
 from nnops.engines.torch.table import FRESH, IN_PLACE, TABLE, Row
@@ -24,11 +25,20 @@ from nnops.errors import ShapeError
 from nnops.graph import PRIMITIVES, Program, Tensor, Variable, constant_value, topological_order
 from nnops.graph.primitives.indexing import check_indices
 from nnops.graph.primitives.recurrent import gradients_and_inputs, with_forward_nodes
+from nnops.graph.program import bodies_of
 from nnops.graph.registry import size_inputs
 
 _HOST = torch.device("cpu")
 _INDEXING = ("take", "scatter_add")
-_NEVER_ON_HOST = ("placeholder", "variable", "rnn", "scan", "checked_lengths", *_INDEXING)
+_NEVER_ON_HOST = (
+    "placeholder",
+    "variable",
+    "rnn",
+    "debug_print",
+    *CONTROL,
+    "checked_lengths",
+    *_INDEXING,
+)
 
 
 class Results(NamedTuple):
@@ -236,39 +246,45 @@ class _Builder:
         arguments[1] = Step(operator.itemgetter(1), [self._tapes.get(node.inputs[1], again)])
         return Step(self._row(node, self._device), arguments)
 
-    def _scan(self, node: Tensor, arguments: list[Step]) -> Step:
-        """The last result lists the ranges of the indices that the body met."""
-        body, skipped = (
-            with_forward_nodes(node.attrs["body"]),
-            node.attrs["carries"] + node.attrs["sequences"],
-        )
-        captures = zip(body.inputs[skipped:], node.inputs[skipped:], strict=True)
-        sizes = {
-            inner: self._on_host[x]
-            for inner, x in captures
-            if x in self._on_host and x.dtype.kind == "i"
-        }
-        builder = _Builder(body, self._device, sizes)
-        self.obstacle = builder.obstacle or self.obstacle
-        self.rnn_kinds |= builder.rnn_kinds
-        outputs = [builder.on_device[y] for y in body.outputs]
-        schedule = Schedule(builder.given, [*outputs, builder.index_ranges()])
-        count, row = len(sizes), self._row(node, self._device)
+    def _control(self, node: Tensor, arguments: list[Step]) -> Step:
+        """A loop or a branch. The last result lists the ranges of the indices that a body met."""
+        attrs = dict(node.attrs)
+        if node.primitive == "while":
+            attrs["carries"] = len(node.parts or ())
+        if node.primitive != "scan":
+            self.obstacle = "data decides what runs"
+        changing = attrs.get("carries", 0) + attrs.get("sequences", 0)
+        captures = node.inputs[changing + (node.primitive == "cond") :]
+        sizes = [i for i, x in enumerate(captures) if x in self._on_host and x.dtype.kind == "i"]
+        schedules, has_ranges = {}, False
+        for key, program in bodies_of(node).items():
+            body = with_forward_nodes(program)
+            builder = _Builder(body, self._device, [body.inputs[changing + i] for i in sizes])
+            self.obstacle = builder.obstacle or self.obstacle
+            self.rnn_kinds |= builder.rnn_kinds
+            outputs = [builder.on_device[y] for y in body.outputs]
+            schedules[key] = Schedule(builder.given, [*outputs, builder.index_ranges()])
+            has_ranges |= bool(builder._ranges)
 
         def run(*values: torch.Tensor) -> list[Any]:
             ranges = []
 
-            def step(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-                *results, met = schedule.run([*values[:count], *inputs])
+            def step(schedule: Schedule, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+                *results, met = schedule.run([*values[: len(sizes)], *inputs])
                 ranges.extend(met)
                 return results
 
-            return [*row(*values[count:], body=step), ranges]
+            bodies = {key: functools.partial(step, each) for key, each in schedules.items()}
+            return [*CONTROL[node.primitive](*values[len(sizes) :], **attrs | bodies), ranges]
 
-        loop = Step(run, [*sizes.values(), *arguments])
-        if builder._ranges:
-            self._ranges[id(node)] = Step(operator.itemgetter(-1), [loop])
-        return loop
+        whole = Step(run, [*(self._on_host[captures[i]] for i in sizes), *arguments])
+        if has_ranges:
+            self._ranges[id(node)] = Step(operator.itemgetter(-1), [whole])
+        return whole
+
+    def _debug_print(self, node: Tensor, arguments: list[Step]) -> Step:
+        self.obstacle = "it prints"
+        return Step(self._row(node, self._device), arguments)
 
     def _is_size_arithmetic(self, node: Tensor) -> bool:
         return node in self._on_host and not node.shape and node.dtype.kind != "f"
@@ -310,7 +326,8 @@ _SPECIAL = {
     "rnn_gradient": _Builder._rnn_gradient,
     "pool": _Builder._pool,
     "pool_gradient": _Builder._pool_gradient,
-    "scan": _Builder._scan,
+    "debug_print": _Builder._debug_print,
+    **dict.fromkeys(CONTROL, _Builder._control),
 }
 
 

@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 from nnops.engines.torch import random, rnn, windows
-from nnops.engines.torch.loop import scan
+from nnops.engines.torch.loop import CONTROL, debug_print
 from nnops.engines.torch.storage import torch_dtype
 from nnops.errors import OutOfRangeError, ShapeError
 from nnops.graph import fill_shape
@@ -194,7 +194,8 @@ TABLE: dict[str, Row] = {
     "rnn_gradient": rnn.rnn_gradient,
     "checked": _checked,
     "checked_lengths": rnn.checked_lengths,
-    "scan": scan,
+    **CONTROL,
+    "debug_print": debug_print,
 }
 
 # These can write into an operand, which they take as `out`.

@@ -8,7 +8,8 @@ import numpy as np
 
 from nnops.errors import ArgumentError
 from nnops.graph.build import apply, is_placeholder, make_constant, make_placeholder, recording
-from nnops.graph.primitives.loops import Loop, choice
+from nnops.graph.primitives.branches import choice, close_while
+from nnops.graph.primitives.loops import Loop
 from nnops.graph.primitives.regions import MARKERS, REGIONS, Region, split_region
 from nnops.graph.program import Program, Update, reapplied
 from nnops.graph.registry import Attrs
@@ -19,6 +20,7 @@ from nnops.graph.variable import Variable
 from nnops.roles import BatchNormStatistic, has_roles
 
 MAX_NESTING = 8  # of loops and branches; a gradient's size doubles with each level
+_NOT_PURE = ("debug_print", "opaque")  # A foreign function may be random.
 _ESCAPED = (
     "a tensor that is computed inside a loop or a branch is used outside it; return it from there. "
     "An activity regularizer belongs on the op that holds the loop"
@@ -169,7 +171,7 @@ class _Scope:
     def _while_loop(self, region: Region, attrs: Attrs) -> list[Tensor]:
         loop = Loop()
         state, new, _ = self._repeated(loop, region)
-        return self._keep(state, loop.close_while(new, self.new[region.operands[0]]))
+        return self._keep(state, close_while(loop, new, self.new[region.operands[0]]))
 
     def _repeated(self, loop: Loop, region: Region) -> tuple["_State", list[Tensor], list[Tensor]]:
         """The state that the body changes, the new carries and state, and the results."""
@@ -184,7 +186,9 @@ class _Scope:
                 )
             inner.new[variable] = loop.carry(self.new.get(variable, variable))
         inner.draws = {stream: (loop.carry(self.key(stream)), 0) for stream in state.streams}
-        outputs = inner.lower(region.outputs)
+        with recording() as made:
+            outputs = inner.lower(region.outputs)
+        loop.inside += [node for node in made if node.primitive in _NOT_PURE]
         return state, [*outputs[:count], *inner._values(state)], outputs[count:]
 
     def _branch(self, region: Region, attrs: Attrs) -> list[Tensor]:

@@ -7,6 +7,7 @@ An engine gives each primitive the meaning that is stated beside its record.
 # ruff: noqa: F401
 from nnops.graph.primitives import (
     attention,
+    branches,
     collectives,
     control,
     elementwise,

@@ -1,7 +1,7 @@
 """Primitives that compute nothing themselves: modes, assignments, gradients and foreign calls."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from nnops.errors import DTypeError, ShapeError
 from nnops.graph.build import apply, items
@@ -20,6 +20,8 @@ from nnops.graph.sizes import known
 from nnops.graph.spec import Spec, broadcast_sizes
 from nnops.graph.tensor import Tensor
 from nnops.graph.variable import Variable
+
+Value = TypeVar("Value")
 
 
 def _by_mode(training: Tensor, deploying: Tensor) -> Spec:
@@ -51,6 +53,23 @@ def _update(value: Tensor, variable: Tensor, new: Tensor) -> Spec:
 
 # `value`, assigning on the way. Lowering removes it.
 define("update", _update)
+
+
+def debug_print(x: Value, *, text: str) -> Value:
+    """The primitive itself, for the engines whose values are arrays."""
+    print(*[f"{text}:"][: bool(text)], x, flush=True)
+    return x
+
+
+# `x`, printed on the way. Where nothing can print, as in an ONNX model, it is just `x`.
+define(
+    "debug_print",
+    lambda x, **_: Spec(x.sizes, x.dtype),
+    attrs={"text": lambda text: isinstance(text, str)},
+    rows=lambda node, x, **_: Signature([range(x.ndim)], [range(x.ndim)]),
+    decompose=lambda x, **_: x,
+    gradient=lambda back, x, **_: [back.dy],
+)
 
 
 def _gradients(loss: Tensor, *wrt: Tensor) -> list[Spec]:

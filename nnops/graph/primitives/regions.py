@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from nnops.errors import DTypeError, ShapeError
+from nnops.graph.primitives.branches import either, expect_condition
 from nnops.graph.primitives.checks import (
-    ANY,
     INTEGER,
     at_least,
     expect_shape,
@@ -18,7 +18,7 @@ from nnops.graph.primitives.checks import (
     natural,
     shared_dtype,
 )
-from nnops.graph.primitives.loops import either, expect_condition, step_count
+from nnops.graph.primitives.loops import expect_same_carries, step_count
 from nnops.graph.registry import define
 from nnops.graph.spec import Spec
 from nnops.graph.tensor import Tensor
@@ -58,10 +58,7 @@ def _final_carries(region: Region) -> list[Spec]:
     for marker, nodes in zip(MARKERS, (region.carries, region.steps), strict=True):
         if any(x.primitive != marker for x in nodes) or len(set(nodes)) < len(nodes):
             raise DTypeError(f"needs a {marker} node of its own for each such input")
-    for old, new in zip(region.carries, region.outputs, strict=False):
-        expect_shape("a new carry", new, old.shape)
-        shared_dtype(ANY, old, new)
-    return [Spec(x.sizes, x.dtype) for x in region.carries]
+    return expect_same_carries(region.carries, region.outputs)
 
 
 def _step(sequence: Tensor) -> Spec:

@@ -1,8 +1,10 @@
 """What the rows share while a program is planned: each node's value, and the checks on sizes."""
 
 import functools
+import itertools
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from nnops.engines.exact.planner.calls import Call, Check, View
@@ -28,6 +30,17 @@ class Builder:
     def call(self) -> Call:
         self._calls.append(Call(self.latest_load))
         return self._calls[-1]
+
+    def calls_since(self, call: Call) -> list[Call]:
+        return list(itertools.takewhile(lambda x: x.serial > call.serial, reversed(self._calls)))
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """For a body. What relies on a size that it reads is not there for the calls after it."""
+        latest, available, shared = self.latest_load, set(self._available), dict(self.shared)
+        yield
+        if self.latest_load is not latest:
+            self.latest_load, self._available, self.shared = latest, available, shared
 
     def close(self) -> None:
         """Break the reference cycles, which would keep variables and constants from being freed."""
@@ -103,9 +116,12 @@ class Builder:
         for symbol in sizes.symbols_in_order(wanted, self._available):
             self._available.add(symbol)
             if symbol.from_data and not symbol.operation:
-                holder = self.view(self._holders[symbol])
-                self.latest_load = self.call()
-                self.latest_load.add("load", symbol, holder, holder.dtype.itemsize)
+                self.load(symbol, self.view(self._holders[symbol]))
+
+    def load(self, symbol: Symbol, holder: View) -> None:
+        self._available.add(symbol)
+        self.latest_load = self.call()
+        self.latest_load.add("load", symbol, holder, holder.dtype.itemsize)
 
 
 def _error(kind: type[NNOpsError], message: str, *values: int) -> NNOpsError:

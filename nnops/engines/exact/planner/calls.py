@@ -135,6 +135,7 @@ class Call:
     writes: list[Buffer] = field(default_factory=list)
     # For some of those, the buffers whose memory they may take over if nothing later reads them.
     overwrites: dict[Buffer, list[Buffer]] = field(default_factory=dict)
+    is_pure: bool = True  # or it is neither kept between runs nor moved out of a loop
 
     def add(self, kernel: str, *operands: Any) -> None:
         self.instructions.append(Instruction(kernel, list(operands)))
@@ -167,7 +168,10 @@ class Call:
 
 @dataclass(eq=False)
 class Repetition:
-    """Runs the `body` calls, and what they need, for each `counter` below `count`."""
+    """Runs the `body` calls, and what they need, for each `counter` below `count`.
+
+    The body may load the count's symbol anew, and so end the loop.
+    """
 
     counter: Size
     count: Dim
@@ -185,7 +189,8 @@ class Repetition:
             return () if isinstance(step, Call) and step.serial < self.first else step.arguments
 
         for step in post_order(self.body, needs):
-            if not varying.isdisjoint(arguments := needs(step)):
+            is_tied = isinstance(step, Call) and not step.is_pure and step.serial >= self.first
+            if not varying.isdisjoint(arguments := needs(step)) or is_tied:
                 varying.add(step)
                 found.update((x, None) for x in arguments if x not in varying)
         found.update((step, None) for step in self.body if step not in varying)

@@ -214,7 +214,7 @@ def _has_known_sizes(step: Step) -> bool:
         x.is_surely_inside if isinstance(x, View) else not isinstance(x, Size) for x in operands
     )
     reads_size = any(kernel in ("load", "loop") for kernel, _ in step.instructions)
-    return not reads_size and all(are_known)
+    return step.is_pure and not reads_size and all(are_known)
 
 
 def _cache(buffers: list[Buffer], variables: dict[Variable, View]) -> Plan:

@@ -10,24 +10,29 @@ import numpy as np
 from nnops.engines.exact.plain import PLAIN
 from nnops.engines.exact.planner.arrays import COMPUTING, MOVING, Row, size_as_tensor
 from nnops.engines.exact.planner.builder import Builder
-from nnops.engines.exact.planner.calls import Buffer, Call, Repetition, View
+from nnops.engines.exact.planner.calls import View
+from nnops.engines.exact.planner.control import CONTROL
 from nnops.engines.exact.planner.fusion import is_fusible
 from nnops.engines.exact.planner.products import PRODUCTS, finished_by_product
 from nnops.engines.exact.planner.recurrent import RECURRENT
 from nnops.errors import NNOpsError, OutOfRangeError, ShapeError
-from nnops.graph import Program, Spec, Tensor, apply, fill_shape, make_placeholder
+from nnops.graph import Program, Tensor, apply, fill_shape
 from nnops.graph.build import apply_sized
+from nnops.graph.primitives.control import debug_print
 from nnops.graph.registry import size_inputs
 from nnops.graph.sizes import Size
 
 _UNCHANGED = ("identity", "stop_gradient")
 _WIDE_AND_NARROW = (np.dtype(np.float64), np.dtype(np.float16))
-_EXCHANGING: dict[str, Row] = {"ordered_all_reduce": lambda *inputs, call, **_: call(*inputs)}
+_EXCHANGING: dict[str, Row] = {
+    "ordered_all_reduce": lambda *inputs, call, **_: call(*inputs),
+    "debug_print": debug_print,
+}
 _ON_HOST: dict[str, Row] = {**PLAIN, **_EXCHANGING}
 
 
 def supports(node: Tensor) -> bool:
-    if node.primitive in _ANY_DTYPE or node.primitive in ("size", "scan", *_UNCHANGED):
+    if node.primitive in _ANY_DTYPE or node.primitive in ("size", *CONTROL, *_UNCHANGED):
         return True
     if not _runs_in_kernel(node):
         return node.primitive in _ON_HOST
@@ -85,8 +90,8 @@ def _translate_node(b: Builder, node: Tensor) -> None:
     value = None if node.ndim or node.symbolic is None else node.symbolic.item()
     if node.primitive == "size" or (isinstance(value, Size) and not value.from_data):
         b.values[node] = size_as_tensor(b, node)
-    elif node.primitive == "scan":
-        b.values[node] = _scan(b, node)
+    elif node.primitive in CONTROL:
+        b.values[node] = CONTROL[node.primitive](b, _body, node)
     elif node.primitive not in _ANY_DTYPE and not _runs_in_kernel(node):
         b.values[node] = _on_host(b, node)
     elif (finished := finished_by_product(b, node)) is not None:
@@ -99,53 +104,13 @@ def _translate_node(b: Builder, node: Tensor) -> None:
         b.values[node] = _ROWS[node.primitive](b, node, *node.inputs)
 
 
-def _scan(b: Builder, node: Tensor) -> list[View]:
-    count, sequences = node.attrs["carries"], node.attrs["sequences"]
-    views, call = list(map(b.view, node.inputs)), b.call()
-    steps, counter = views[count].sizes[0], Size.unknown()
-    step = steps - 1 - counter if node.attrs["reverse"] else counter
-    loop = Repetition(counter, steps, {}, [], call.serial)
-
-    def aliased(view: View) -> View:
-        loop.aliases[buffer := Buffer(0)] = view
-        return View(buffer, view.dtype, view.sizes, view.strides)
-
-    finals = list(map(call.copy_of, views[:count]))
-    carries = list(map(aliased, finals))
-    for sequence in views[count : count + sequences]:
-        b.require_equal(sequence.sizes[0], steps, "a loop has sequences of {} and {} steps")
-    given = [*carries, *(aliased(x.at(step)) for x in views[count : count + sequences])]
-    given += views[count + sequences :]
-    # The body takes the sizes that it has here, with their identities.
-    inputs = [make_placeholder(Spec(view.sizes, view.dtype)) for view in given]
-    for inner, outer in list(zip(inputs, node.inputs, strict=True))[count + sequences :]:
-        inner.symbolic = outer.symbolic
-    body = node.attrs["body"]
-    body = prepared(body, dict(zip(body.inputs, inputs, strict=True)))
-    b.values.update(zip(inputs, given, strict=True))
-    translate(b, body)
-
-    def stored(target: View, source: View, what: str) -> Call:
-        b.require_shape(what, source.sizes, target.sizes)
-        (store := b.call()).copy(target, source)
-        return store
-
-    stacked = [call.new(*spec) for spec in (node.parts or ())[count:]]
-    for whole, y in zip(stacked, body.outputs[count:], strict=True):
-        loop.body.append(stored(aliased(whole.at(step)), b.view(y), "a loop's result"))
-    # Every new carry is complete, and in memory of its own, before the first is replaced.
-    new = [b.view(carry) for carry in body.outputs[:count]]
-    new = [b.call().copy_of(x) if x.buffer in loop.aliases else x for x in new]
-    loop.body += [x.buffer for x in new]
-    loop.body += [stored(*pair, "a loop's carry") for pair in zip(carries, new, strict=True)]
-    call.add("loop", loop)
-    if b.latest_load is not call.after:
-        b.latest_load = call
-    return [*finals, *stacked]
+def _body(b: Builder, body: Program, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    translate(b, body := prepared(body, dict(zip(body.inputs, inputs, strict=True))))
+    return body.outputs
 
 
 def _on_host(b: Builder, node: Tensor) -> View | list[View]:
-    """Python computes in the dtypes that the kernel lacks, and talks to other workers."""
+    """Python computes in the dtypes that the kernel lacks, prints, and talks to other workers."""
     inputs, call = list(map(b.contiguous, node.inputs)), b.call()
     outputs = [call.new(*spec) for spec in node.parts or [(node.sizes, node.dtype)]]
     for size in node.sizes:
@@ -155,6 +120,7 @@ def _on_host(b: Builder, node: Tensor) -> View | list[View]:
     callback = functools.partial(_call_numpy, row, kinds, [y.dtype for y in outputs])
     sizes = [size for view in inputs for size in view.sizes]
     arrays = [n for view in (*inputs, *outputs) for n in (view, view.count * view.dtype.itemsize)]
+    call.is_pure = node.primitive not in _EXCHANGING
     call.add("host", callback, len(sizes), len(inputs), *sizes, *arrays)
     return outputs if node.parts else outputs[0]
 

@@ -1,7 +1,7 @@
 """Collects ONNX nodes and constants, and assembles those that the outputs need into a model."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from nnops import __version__
 from nnops.errors import import_optional
+from nnops.graph import Spec
 
 OPSET, IR_VERSION = 18, 8
 _ALIGNMENT = 4096  # lets a runtime map external weights instead of copying them
@@ -62,16 +63,23 @@ class Builder:
     def element_type(self, dtype: Any) -> int:
         return self.onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
+    def subgraph(
+        self, function: Callable[..., list[str]], inputs: Sequence[Spec], outputs: Sequence[Spec]
+    ) -> Any:
+        """A graph of the nodes that `function` adds, given a name for each of the `inputs`."""
+        outer, self._nodes, stem = self._nodes, [], f"body_{next(self._serial)}"
+        given = [Port(f"{stem}:{i}", *spec) for i, spec in enumerate(inputs)]
+        results = [self.op("Identity", y) for y in function(*(port.name for port in given))]
+        made = [Port(name, *spec) for name, spec in zip(results, outputs, strict=True)]
+        nodes, self._nodes = _needed(self._nodes, set(results)), outer
+        ports = list(map(self._value_info, given)), list(map(self._value_info, made))
+        return self.onnx.helper.make_graph(nodes, stem, *ports)
+
     def finish(self, outputs: Mapping[str, str]) -> None:
         """Give values their public names, and drop whatever those do not need."""
         for name, value in outputs.items():
             self._nodes.append(self.onnx.helper.make_node("Identity", [value], [name]))
-        needed, nodes = set(outputs), []
-        for node in reversed(self._nodes):
-            if needed.intersection(node.output):
-                needed.update(node.input)
-                nodes.append(node)
-        self._nodes = nodes[::-1]
+        self._nodes = _needed(self._nodes, needed := set(outputs))
         self.constants = {name: array for name, array in self.constants.items() if name in needed}
 
     def model(
@@ -109,3 +117,18 @@ class Builder:
     def _value_info(self, port: Port) -> Any:
         element_type = self.element_type(port.dtype)
         return self.onnx.helper.make_tensor_value_info(port.name, element_type, port.shape)
+
+
+def _needed(nodes: Sequence[Any], names: set[str]) -> list[Any]:
+    """The nodes that lead to `names`, to which all that they read is added."""
+    kept = []
+    for node in reversed(nodes):
+        if names.intersection(node.output):
+            names.update(_reads(node))
+            kept.append(node)
+    return kept[::-1]
+
+
+def _reads(node: Any) -> list[str]:
+    inner = (each for attribute in node.attribute for each in attribute.g.node)
+    return [*node.input, *(name for each in inner for name in _reads(each))]

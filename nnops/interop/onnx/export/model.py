@@ -8,14 +8,16 @@ from typing import Any
 from nnops import backend as K
 from nnops import files
 from nnops.errors import ArgumentError, EngineError
-from nnops.graph import Tensor, Variable, constant_value, registry
+from nnops.graph import Program, Tensor, Variable, constant_value, registry
 from nnops.graph.passes.decomposition import decompose
 from nnops.graph.primitives.recurrent import states_and_lengths
 from nnops.graph.traversal import post_order
 from nnops.interop.onnx.export.builder import Builder, Port
+from nnops.interop.onnx.export.control import CONTROL
 from nnops.interop.onnx.export.table import TABLE
 from nnops.interop.signature import Signature, final_state_name, trace, unique_name
 from nnops.ops import NNOps
+from nnops.roles import RandomState, has_roles
 
 # A protobuf message ends at 2 GiB, and the nodes need some of that.
 _MAX_INLINE_BYTES = 2**31 - 2**26
@@ -62,7 +64,9 @@ def export_onnx(
 
 def _translate(b: Builder, signature: Signature) -> tuple[list[Port], list[Port]]:
     program = decompose(signature.program, lambda node: node.primitive in TABLE)
-    updates: dict[Tensor, Tensor] = dict(program.updates)
+    updates: dict[Tensor, Tensor] = {
+        v: new for v, new in program.updates if not has_roles(v, RandomState)
+    }
     nodes = post_order(program.outputs, lambda n: [updates[n]] if n in updates else _operands(n))
     values: dict[Tensor, Any] = dict(zip(program.inputs, signature.inputs, strict=True))
     inputs = [Port(name, signature.axes[name], tensor.dtype) for tensor, name in values.items()]
@@ -81,13 +85,26 @@ def _translate(b: Builder, signature: Signature) -> tuple[list[Port], list[Port]
 
     order = post_order(results.values(), _operands)
     _fold_rnn_operands(b, order, values)
-    for node in post_order(results.values(), lambda n: () if n in values else _operands(n)):
+    _add_nodes(b, list(results.values()), values)
+    b.finish({name: values[tensor] for name, tensor in results.items()})
+    return inputs, [Port(name, tensor.shape, tensor.dtype) for name, tensor in results.items()]
+
+
+def _add_nodes(b: Builder, outputs: Sequence[Tensor], values: dict[Tensor, Any]) -> list[str]:
+    """The names of `outputs`, from the `values` that have names already."""
+
+    def run(body: Program, inputs: Sequence[str]) -> list[str]:
+        return _add_nodes(b, body.outputs, dict(zip(body.inputs, inputs, strict=True)))
+
+    for node in post_order(outputs, lambda n: () if n in values else _operands(n)):
         if node in values:
             continue
         if isinstance(node, Variable):
             values[node] = b.constant(node.read(), label=node.name or "variable")
         elif (array := constant_value(node)) is not None:
             values[node] = b.constant(array)
+        elif control := CONTROL.get(node.primitive):
+            values[node] = control(b, run, node, *(values[x] for x in node.inputs))
         elif node.primitive in TABLE:
             operands = _operands(node)
             names = [values[tensor] if tensor in operands else "" for tensor in node.inputs]
@@ -97,8 +114,7 @@ def _translate(b: Builder, signature: Signature) -> tuple[list[Port], list[Port]
                 f"cannot export {registry.label(node)} to ONNX, since only "
                 "TensorFlow can run it. Write it with K functions, or use export_saved_model"
             )
-    b.finish({name: values[tensor] for name, tensor in results.items()})
-    return inputs, [Port(name, tensor.shape, tensor.dtype) for name, tensor in results.items()]
+    return [values[y] for y in outputs]
 
 
 def _operands(node: Tensor) -> Sequence[Tensor]:
