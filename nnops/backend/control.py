@@ -115,8 +115,9 @@ def real_steps(x: Tensor, lengths: Any, step_mask: Any) -> Tensor | None:
         mask = as_tensor(step_mask)
         if not compatible(mask.shape, x.shape[:2]):
             raise ShapeError(f"expects a step_mask of shape {x.shape[:2]}, got {mask.shape}")
-        if mask.sizes != x.sizes[:2]:  # One axis at a time, or a transposed mask would pass.
-            mask = reshaped(reshaped(mask, [rows, size(mask, 1)]), [rows, steps])
+        if mask.sizes != x.sizes[:2]:
+            # Each reshape checks one axis. TensorFlow would join them but for the transposes.
+            mask = reshaped(reshaped(mask.T, [size(mask, 1), rows]).T, [rows, steps])
         mask = cast(mask, BOOL)
     if lengths is None:
         return mask

@@ -198,7 +198,10 @@ def test_a_file_keeps_loops_with_their_calls_and_still_trains(exact, ponder, tmp
     loss = K.sum(loaded(x, lengths=K.constant(LENGTHS)) ** 2)
     before = K.get_value(loaded.parameters)
     K.function(
-        [x], loss, updates=K.optimizers.SGD(0.1)(loss, loaded.trainable_parameters), training=True
+        [x],
+        loss,
+        updates=K.optimizers.SGD(0.1).get_updates(loss, loaded.trainable_parameters),
+        training=True,
     )(X)
     moved = [(a != b).any() for a, b in zip(before, K.get_value(loaded.parameters), strict=True)]
     assert moved == [False, False, True, True]

@@ -19,7 +19,7 @@ def translate(program: Program, supports: Supports) -> Program:
     program = decompose(
         program, lambda node: node.primitive not in ("rnn", "masked_rnn") or supports(node)
     )
-    return _with_shared_scans(decompose(expand(program), supports))
+    return decompose(_with_shared_scans(expand(program)), supports)
 
 
 def has_gradients(program: Program) -> bool:
