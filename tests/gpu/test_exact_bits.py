@@ -19,6 +19,8 @@ from nnops.graph.traversal import leaves
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("exact_gpu")]
 
+FORMS = ["any", "resident", "persistent", "general"]  # of an RNN, from the quickest
+
 
 def check(compute):
     found = []
@@ -109,11 +111,24 @@ def test_reductions(shape):
     check_function([x], outputs, [randn(*shape)], with_special_values([randn(*shape)], 0))
 
 
-@pytest.mark.parametrize("tile", range(4))
-@pytest.mark.parametrize("sizes", [(1, 1, 1), (131, 517, 67), (260, 1028, 136), (5, 0, 3)])
+@pytest.mark.parametrize("shape", [(3, 1), (5, 64), (7, 65), (3, 300), (1, 70001), (0, 100)])
+def test_sorting(shape):
+    x = K.placeholder(shape)
+    outputs = [
+        [K.argsort(y), K.sort(y), *K.top_k(y, min(shape[1], 70))]
+        for y in (x, K.cast(x * 3, "int32"))
+    ]
+    check_function([x], outputs, [randn(*shape)], with_special_values([randn(*shape)], 0))
+
+
+@pytest.mark.parametrize("tile", range(5))
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (131, 517, 67), (260, 1028, 520), (5, 0, 3)])
 def test_each_tile_of_a_product(monkeypatch, tile, sizes):
     from nnops.engines.exact.cuda import products
+    from nnops.kernels.cuda.device import first_device
 
+    if products.TILES[tile].shared_bytes(True) > first_device().shared_bytes:
+        pytest.skip("this card has too little shared memory for the tile")
     monkeypatch.setattr(products, "TILES", [products.TILES[tile]])
     monkeypatch.setattr(products, "_MOST_SCRATCH", tile % 2 << 25)  # or no chains side by side
     arrays = randn(*sizes[:2]), randn(*sizes[1:], seed=1), randn(sizes[2], seed=2)
@@ -143,13 +158,14 @@ def test_an_embedding_with_repeated_indices():
 
 
 @pytest.mark.parametrize("mode", geometry.GATES)
-@pytest.mark.parametrize("form", ["any", "persistent", "general"])
+@pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(
     ("batch", "time", "width", "units", "longest"),
     [
         (19, 31, 5, 37, 20),
         (300, 3, 8, 128, 3),
         (3, 4, 259, 261, None),
+        (5, 6, 7, 250, None),
         (70, 9, 16, 80, None),
         (2, 3, 4, 5, 0),
         (150, 5, 4, 512, 5),
@@ -158,10 +174,8 @@ def test_an_embedding_with_repeated_indices():
 def test_a_recurrence(monkeypatch, mode, form, batch, time, width, units, longest):
     from nnops.engines.exact.cuda import recurrent
 
-    if form == "general":
-        monkeypatch.setattr(recurrent, "_persistent", lambda *arguments: None)
-    if form != "any":
-        monkeypatch.setattr(recurrent, "_resident", lambda *arguments: None)
+    for quicker in ["_clustered", "_resident", "_persistent"][: FORMS.index(form)]:
+        monkeypatch.setattr(recurrent, quicker, lambda *arguments: None)
     count = geometry.rnn_params_size(len(geometry.GATES[mode]), width, units, 2, 2)
     arrays = [randn(batch, time, width), randn(count, seed=1) / np.float32(units**0.5)]
     arrays += [randn(4, batch, units, seed=2 + i) for i in range(1 + (mode == "lstm"))]

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from support import ROOT, require_engine, run_python
+from support import ROOT, require_engine
 
 from nnops import kernels
 
@@ -15,13 +15,16 @@ FOLDER = ROOT / "nnops" / "kernels" / "cuda" / "src"
 # One form of each kernel.
 KERNELS = [
     *("Count<int32_t>", "Copy<uint8_t, 2>", "Transfer<1>", "CheckRange", "Take<int64_t>"),
-    *("ScatterAdd", "Random", "Sum<float>", "RunningSum<REDUCE_cumsum, float, double, float>"),
-    *("Extreme<REDUCE_argmax, int64_t, float, 32>", "Fold", "ColumnChains", "Pool"),
+    *("ScatterAdd<float>", "Random", "Sort<float>", "Sort<int64_t>"),
+    *("Sum<float>", "RunningSum<REDUCE_cumsum, float, double, float>"),
+    *("Extreme<REDUCE_argmax, int64_t, float, 32>", "Fold<4>", "ColumnChains", "Pool"),
     "Product<Patches<1>, 1, Dense<0>, 1, 1, 32, 32, 8, 4, 4, 1>",
+    "Product<Dense<1>, 0, Dense<1>, 0, 0, 32, 32, 8, 4, 4, 1>",
     *("Spread<TapShare>", "Spread<PoolShare>", "Rank", "Reorder<0>", "PackWeights"),
     *("Step<ForwardCells<LSTM, 5>>", "Persistent<BackwardCells<GRU, 5>, 1>"),
     *("ResidentForward<GRU, 9, 1, 8>", "ResidentBackward<LSTM, 3, 1, 8>"),
 ]
+FROM_90 = ["ClusterForward<GRU, 9, 8>"]
 
 
 @pytest.fixture(autouse=True)
@@ -56,7 +59,7 @@ def test_every_kernel_compiles(architecture):
 
     code = [f'#include "{path.name}"' for path in FOLDER.glob("*.cuh")]
     code.append(chain_of_every_operation())
-    for i, kernel in enumerate(KERNELS):
+    for i, kernel in enumerate(KERNELS + FROM_90 * (architecture >= 90)):
         code.append(f"namespace n{i} {{ KERNEL(run_{i}, sizeof({kernel}) / 8, {kernel}) }}")
     source = compiler.Source("\n".join(code), "Chain", "sizeof(Chain) / 8")
     assert compiler.compiled(source, architecture).startswith(b"\x7fELF")
@@ -64,7 +67,8 @@ def test_every_kernel_compiles(architecture):
 
 def test_the_list_of_kernels_is_whole():
     text = "".join(path.read_text() for path in FOLDER.glob("*.cuh"))
-    assert text.count("void run() const") == len({kernel.partition("<")[0] for kernel in KERNELS})
+    names = {kernel.partition("<")[0] for kernel in KERNELS + FROM_90}
+    assert text.count("void run() const") == len(names)
 
 
 def test_every_instruction_has_a_row():
@@ -85,22 +89,6 @@ def test_a_compiled_kernel_is_kept_on_disk(tmp_path, monkeypatch):
         code,
         b"again",
     )
-
-
-@pytest.mark.parametrize("lacking", ["card", "extra"])
-def test_with_no_card_or_no_extra_the_cpu_runs_after_one_warning(lacking):
-    script = """
-        import sys, warnings
-        if sys.argv[1] == "extra":
-            sys.modules["cuda"] = None
-        from nnops import backend as K
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            print([K.eval(K.constant(2.0) * n).item() for n in (1, 2)], len(caught))
-        print(caught[0].message)
-    """
-    printed = run_python(script, lacking, NNOPS="gpu,engine=exact", CUDA_VISIBLE_DEVICES="")
-    assert printed.startswith("[2.0, 4.0] 1\na GPU was asked for")
-    assert ("pip install" in printed) == (lacking == "extra")
 
 
 def test_buffers_that_are_in_use_never_overlap():
@@ -125,5 +113,5 @@ def test_a_launch_waits_only_for_those_whose_memory_it_shares():
     memory = SimpleNamespace(address=0)
     a, b, c, over_a = (Place(memory, *span) for span in [(0, 8), (8, 16), (16, 24), (4, 8)])
     uses = [(a,), (b, a), (c, a), (over_a,), (c, b)]  # each writes its first
-    nodes = as_nodes([Launch(None, 1, 1, 0, False, arguments, 1) for arguments in uses])
+    nodes = as_nodes([Launch(None, 1, 1, 0, False, 1, arguments, 1) for arguments in uses])
     assert [node.after for node in nodes] == [[], [0], [0], [1, 2], [1, 2]]

@@ -1,5 +1,6 @@
 """Variables, errors and files, when the exact engine runs on a GPU."""
 
+import functools
 import gc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +12,7 @@ import nnops
 from nnops import backend as K
 from nnops import nnet as N
 from nnops import training
-from nnops.errors import EngineError, NNOpsError
+from nnops.errors import NNOpsError
 from nnops.graph import apply
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("exact_gpu")]
@@ -52,9 +53,54 @@ def test_a_lack_of_memory_assigns_nothing_and_leaves_the_card_usable():
     assert (step(np.full(3, 2)), K.get_value(count)) == (4, 2)
 
 
-def test_float64_is_refused_by_name():
-    with pytest.raises(EngineError, match="float32 on a GPU, got float64"):
-        K.eval(K.exp(K.variable(np.ones(2), dtype="float64")))
+def test_auto_takes_the_card_where_no_framework_can():
+    script = """
+        import sys
+        sys.modules.update(tensorflow=None, torch=None)
+        from nnops import backend as K
+        x = K.placeholder(())
+        slope = K.function([x], K.gradients(x * x, x))
+        print(slope(3), *slope.implementation.values())
+    """
+    assert run_python(script, NNOPS="gpu", PYTHONWARNINGS="error") == "6.0 exact gpu\n"
+
+
+def test_sizes_that_come_from_data_are_recorded_once(monkeypatch):
+    from nnops.engines.exact.cuda import executable
+
+    made, record = [], executable.Recording
+    monkeypatch.setattr(executable, "Recording", lambda *given: made.append(1) or record(*given))
+    x, n, total = K.placeholder((6,)), K.placeholder((2,), "int64"), K.variable(0.0)
+    spread = x * K.cast(K.arange(n[0]), "float32")[:, None]
+    y = K.sum(spread, 0) * K.cast(K.arange(n[1]), "float32")[:, None]
+    step = K.function([x, n], y, [(total, total + 1)])
+    pairs = [(2, 3), (2, 3), (2, 5), (4, 3), (2, 3), (900, 1 << 17), (2, 5), (0, 0), (4, 3), (4, 5)]
+    for seed, (a, b) in enumerate(pairs):
+        values = np.arange(6, dtype=np.float32) + seed
+        wanted = values * sum(range(a)) * np.arange(b, dtype=np.float32)[:, None]
+        assert_same_bits(step(values, [a, b]), wanted)
+    assert (len(made), K.get_value(total)) == (len(set(pairs)), len(pairs))
+
+
+def test_processes_share_the_card(tmp_path):
+    """Blocks wait for each other in these two RNNs, and must do so while others use the card."""
+    script = """
+        import hashlib, pathlib, sys, time
+        import numpy as np
+        from nnops import nnet as N
+        model = N.Sequence([N.LSTM(512), N.GRU(100)])
+        x = np.random.default_rng(0).standard_normal((24, 40, 16), np.float32)
+        found, (folder, name, peers) = {model(x).tobytes()}, sys.argv[1:]
+        pathlib.Path(folder, name).touch()
+        while len(list(pathlib.Path(folder).iterdir())) < int(peers):
+            time.sleep(0.01)
+        found.update(model(x).tobytes() for _ in range(200 * bool(int(peers))))
+        print([hashlib.sha256(y).hexdigest() for y in found])
+    """
+    run = functools.partial(run_python, script, tmp_path, NNOPS="gpu,engine=exact")
+    with ThreadPoolExecutor(3) as pool:
+        printed = set(pool.map(run, "abc", "333"))
+    assert printed == {run("a", 0, NNOPS="engine=exact")}
 
 
 def test_a_new_value_reaches_packed_weights():

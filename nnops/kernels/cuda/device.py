@@ -25,11 +25,11 @@ def out_of_memory() -> MemoryError:
 
 
 def _result(returned: tuple[Any, ...]) -> Any:
-    if returned[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+    if not (status := returned[0]):
+        return returned[-1]
+    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise out_of_memory()
-    if returned[0]:
-        raise EngineError(f"the GPU's driver failed with {returned[0].name}")
-    return returned[-1]
+    raise EngineError(f"the GPU's driver failed with {status.name}")
 
 
 class Node(NamedTuple):
@@ -40,6 +40,7 @@ class Node(NamedTuple):
     threads: int
     shared_bytes: int
     is_cooperative: bool  # so that all its blocks run at once, and may wait for each other
+    cluster: int  # so many blocks run at once, and may write to each other's shared memory
     arguments: Sequence[int]
     after: Sequence[int]
 
@@ -48,7 +49,11 @@ class Device:
     """The first visible card. Use it inside `with device:`, and from one thread at a time."""
 
     def __init__(self) -> None:
-        _result(driver.cuInit(0))
+        try:
+            started = driver.cuInit(0)
+        except RuntimeError as error:
+            raise EngineError("NVIDIA's driver is not installed") from error
+        _result(started)
         handle = _result(driver.cuDeviceGet(0))
 
         def attribute(name: str) -> int:
@@ -67,6 +72,7 @@ class Device:
         self._process = os.getpid()
         self._context = _result(driver.cuDevicePrimaryCtxRetain(handle))
         self._functions: dict[Source, Any] = {}
+        self.moves = 0  # how often any `Memory` has had a new address
         with self:
             flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
             self._stream = _result(driver.cuStreamCreate(flags))
@@ -113,8 +119,15 @@ class Device:
         with ThreadPoolExecutor(settings.current().threads) as pool:
             for source, code in zip(missing, pool.map(build, missing), strict=True):
                 module = _result(driver.cuModuleLoadData(code))
-                function = driver.cuModuleGetFunction(module, source.name.encode())
-                self._functions[source] = _result(function)
+                function = _result(driver.cuModuleGetFunction(module, source.name.encode()))
+                self._allow_all_shared_memory(function)
+                self._functions[source] = function
+
+    def _allow_all_shared_memory(self, function: Any) -> None:
+        keys = driver.CUfunction_attribute
+        fixed = driver.cuFuncGetAttribute(keys.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+        limit = keys.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _result(driver.cuFuncSetAttribute(function, limit, self.shared_bytes - _result(fixed)))
 
     def graph(self, nodes: Sequence[Node]) -> Callable[[], None]:
         """A function that starts these launches, and returns without waiting for them."""
@@ -137,9 +150,6 @@ class Device:
 
     def _add(self, graph: Any, node: Node, after: list[Any]) -> Any:
         function, launch = self._functions[node.source], driver.CUDA_KERNEL_NODE_PARAMS()
-        if node.shared_bytes:
-            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            _result(driver.cuFuncSetAttribute(function, limit, node.shared_bytes))
         words = np.array([0, *node.arguments], np.int64)
         words[0] = words.ctypes.data + 8  # the list of the kernel's parameters: its one struct
         launch.func, launch.kernelParams = function, words.ctypes.data
@@ -150,6 +160,11 @@ class Device:
         if node.is_cooperative:
             (value := driver.CUkernelNodeAttrValue()).cooperative = 1
             key = driver.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+            _result(driver.cuGraphKernelNodeSetAttribute(added, key, value))
+        if node.cluster > 1:
+            size = (value := driver.CUkernelNodeAttrValue()).clusterDim
+            size.x, size.y, size.z = node.cluster, 1, 1
+            key = driver.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
             _result(driver.cuGraphKernelNodeSetAttribute(added, key, value))
         return added
 
@@ -176,6 +191,7 @@ class Memory:
             return
         if nbytes >> 48:
             raise out_of_memory()
+        self.device.moves += 1
         if not keep:
             self.address, self.capacity, self._owner = 0, 0, None
         address, free = self.device.allocate(aligned(nbytes), self._on_host)
@@ -190,6 +206,7 @@ class Memory:
         self.device.copy(self.address, array.ctypes.data, array.nbytes)
 
     def swap(self, other: "Memory") -> None:
+        self.device.moves += 1
         self.__dict__, other.__dict__ = other.__dict__, self.__dict__
 
     def array(self, shape: Sequence[int], dtype: Any, offset: int = 0) -> np.ndarray:

@@ -1,18 +1,20 @@
 """The rows that fill, copy, look up and reduce. A row takes the recorder and an instruction's
 arguments, which csrc/entries.c lists."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from nnops import kernels
-from nnops.engines.exact.cuda.launches import THREADS, WARP, Place, Recorder, ceil_div
+from nnops.engines.exact.cuda.launches import THREADS, WARP, Place, Pointer, Recorder, ceil_div
 
 Row = Callable[..., None]
 
 SUM_BLOCK, _STRANDS = 256, 8
 _WORDS = {1: "uint8_t", 2: "int16_t", 4: "int32_t", 8: "int64_t"}
 _MOST_WARPS = 4096
+_FIRST_RUN = 64  # positions that are sorted before any merge
 
 
 def simplified(
@@ -67,12 +69,25 @@ def _take(r: Recorder, table: Place, chosen: Place, indices: Place, *sizes: int)
     r.launch("arrays", f"Take<{_WORDS[word]}>", outer * count * width // word, *arguments)
 
 
-def _scatter_add(r: Recorder, table: Place, chosen: Place, indices: Place, *sizes: int) -> None:
-    outer, size, count, width = sizes
-    if strips := count and ceil_div(outer * width // 4, WARP):
+def _scatter_add(term: str, itemsize: int, r: Recorder, *arguments: Any) -> None:
+    *arrays, outer, size, count, width = arguments
+    if strips := count and ceil_div(outer * width // itemsize, WARP):
         classes = 1 << min(size, 4 * count, _MOST_WARPS // strips).bit_length()
-        arguments = table, chosen, indices, outer, size, count, width // 4, classes
-        r.launch("arrays", "ScatterAdd", strips * classes * WARP, *arguments)
+        sizes = outer, size, count, width // itemsize, classes
+        r.launch("arrays", f"ScatterAdd<{term}>", strips * classes * WARP, *arrays, *sizes)
+
+
+def _argsort(r: Recorder, y: Place, x: Place, on_integers: int, *sizes: int) -> None:
+    descending, rows, terms, count = sizes
+    kernel, items = f"Sort<{'int64_t' if on_integers else 'float'}>", rows * terms
+    spares = [r.floats(2 * items) for _ in range(2) if terms > _FIRST_RUN]
+    runs: Pointer = 0
+    span = _FIRST_RUN
+    while span < terms:
+        spares.reverse()
+        r.launch("sorting", kernel, items, spares[0], runs, x, descending, rows, terms, terms, span)
+        runs, span = spares[0], 2 * span
+    r.launch("sorting", kernel, items, y, runs, x, descending, rows, terms, count, span)
 
 
 def _random(r: Recorder, y: Place, key: Place, count: int) -> None:
@@ -111,7 +126,9 @@ ARRAYS: dict[str, Row] = {
     "canonicalize": lambda r, x, count: None,  # `transfer` does it, on each result's way out
     "check_range": _check_range,
     "take": _take,
-    "scatter_add": _scatter_add,
+    "scatter_add": functools.partial(_scatter_add, "float", 4),
+    "scatter_add_integers": functools.partial(_scatter_add, "uint64_t", 8),
+    "argsort": _argsort,
     "random": _random,
     "reduce": _reduce,
 }

@@ -8,16 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from nnops.engines.exact.cuda.arrays import copy, transfer
+from nnops.engines.exact.cuda.arrays import transfer
+from nnops.engines.exact.cuda.host import HostWork
 from nnops.engines.exact.cuda.launches import Launch, Place, Recorder, as_nodes, places
 from nnops.engines.exact.cuda.reader import Reader
 from nnops.engines.exact.planner.calls import Buffer
 from nnops.engines.exact.planner.plan import Plan, planned
 from nnops.engines.exact.script import Script
-from nnops.graph import Program, variable
+from nnops.graph import Program, Variable, variable
 from nnops.kernels.cuda.device import Device, Memory, aligned
 
-_MOST_RECORDINGS = 64  # of one function, for different shapes
+_MOST_RECORDINGS = 64  # of one function, for different shapes and sizes
 
 Shape = tuple[int, ...]
 
@@ -53,8 +54,8 @@ class Workspace:
         self.inbox, self.outbox, self._notes = (Memory(device, on_host=True) for _ in range(3))
         with device:
             self._notes.reserve(40)
-        self.failure, self.fetched = Place(self._notes, 0, 32), Place(self._notes, 32, 40)
-        self.notes = self._notes.array([5], np.int64)
+        self.failure, self.mailbox = Place(self._notes, 0, 32), Place(self._notes, 32, 40)
+        self.notes = self._notes.array([4], np.int64)
 
     @classmethod
     def of(cls, device: Device) -> "Workspace":
@@ -70,21 +71,42 @@ def _side_by_side(memory: Memory, lengths: Sequence[int]) -> list[Place]:
     return [Place(memory, start, end) for start, end in itertools.pairwise(edges)]
 
 
-class Recording:
-    """A script's launches for one set of shapes, in three graphs.
+class Graph:
+    """Launches that start together. The driver's graph is made again if their memory has moved."""
 
-    The first ends once the outputs and any error are known, so the caller need not wait for the
-    second. The third assigns the variables, and is started only if nothing failed.
+    def __init__(self, device: Device, launches: Sequence[Launch]) -> None:
+        self._device, self.launches = device, launches
+        self._memories = list({x.memory for x in places(launches)})
+        self._moves, self._addresses = -1, [-1]
+
+    def prepared(self) -> Callable[[], None]:
+        """What starts the launches, and does not wait for them."""
+        if self._moves != self._device.moves:
+            addresses = [memory.address for memory in self._memories]
+            if addresses != self._addresses:
+                self._start = self._device.graph(as_nodes(self.launches))
+            self._moves, self._addresses = self._device.moves, addresses
+        return self._start
+
+
+class Recording:
+    """A script's launches for one set of shapes, and of the `sizes` that it reads from data.
+
+    A graph leads up to each pause for the host, and three more follow. The first of those ends once
+    the outputs and any error are known, so the caller need not wait for the second. The third
+    assigns the variables, and is started only if nothing failed.
     """
 
-    def __init__(self, runner: "Runner", arrays: Sequence[np.ndarray]) -> None:
+    def __init__(self, runner: "Runner", arrays: Sequence[np.ndarray], sizes: list[int]) -> None:
+        """This runs through the last pause. The step is already past those that gave `sizes`."""
         script, self._space = runner.script, runner.space
-        space, self.reads_sizes = self._space, False
-        self._r = r = Recorder(space.device, space.scratch, space.failure)
-        self._done = 0  # launches that ran while this was recorded
-        reader = Reader(r, runner.constants, self._fetch)
+        space, self.sizes = self._space, list(sizes)
+        self._r = r = Recorder(space.device, space.scratch, space.failure, space.mailbox)
+        self._pauses: list[tuple[Graph, HostWork]] = []
+        self._done = 0  # launches that are in those graphs
+        reader = Reader(r, runner.constants, self._pause)
         self._inputs = _side_by_side(space.inbox, [array.nbytes for array in arrays])
-        self._stage(arrays)
+        self.stage(arrays)
         for view, array, staged in zip(script.inputs, arrays, self._inputs, strict=True):
             reader.give(view, array.shape, place := r.arena.take(array.nbytes))
             transfer(r, place, staged, array.nbytes)
@@ -122,25 +144,40 @@ class Recording:
                 self._needs.append((storage.spare, 1 << nbytes.bit_length()))  # it may keep growing
             to = _whole(storage.memory if shape == storage.shape else storage.spare)
             transfer(r, to, reader.place(view), nbytes, view.dtype.kind == "f")
-        self._parts = first, rest, r.launches
-        self._memories = list({x.memory for part in self._parts for x in places(part)})
-        self._graphs: tuple[list[int], list[Callable[[], None]]] = [-1], []
+        self._graphs = [Graph(space.device, part) for part in (first, rest, r.launches)]
+        space.device.load(launch.source for launch in (*first, *rest, *r.launches))
 
-    def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def stage(self, arrays: Sequence[np.ndarray]) -> None:
+        space = self._space
+        space.notes[0] = 0
+        space.inbox.reserve(self._inputs[-1].end if arrays else 0)
+        for array, place in zip(arrays, self._inputs, strict=True):
+            if array.size:
+                space.inbox.array(array.shape, array.dtype, place.start)[...] = array
+
+    def run_through(self, index: int) -> int:
+        """Run from the pause before to the end of this one, and give its size."""
+        space, (graph, work) = self._space, self._pauses[index]
+        space.scratch.reserve(self._r.arena.peak, keep=index > 0)
+        graph.prepared()()
+        space.device.wait()
+        self._raise_any_failure()
+        return work()
+
+    def finish(self) -> list[np.ndarray]:
+        """Run what follows the last pause."""
         space, device = self._space, self._space.device
-        self._stage(arrays)
-        space.scratch.reserve(self._r.arena.peak, keep=self.reads_sizes)
+        space.scratch.reserve(self._r.arena.peak, keep=bool(self.sizes))
         for memory, nbytes in self._needs:
             memory.reserve(nbytes)
-        addresses = [memory.address for memory in self._memories]
-        if addresses != self._graphs[0]:
-            device.load(launch.source for part in self._parts for launch in part)
-            self._graphs = addresses, list(map(self._graph, self._parts))
-        first, rest, commit = self._graphs[1]
+        first, rest, commit = [graph.prepared() for graph in self._graphs]
         first()
-        device.mark()
-        rest()
-        device.wait_for_mark()
+        if self._graphs[1].launches:
+            device.mark()
+            rest()
+            device.wait_for_mark()
+        else:
+            device.wait()
         self._raise_any_failure()
         outputs = [space.outbox.array(*where).copy() for where in self._outputs]
         commit()
@@ -149,26 +186,13 @@ class Recording:
             storage.shape = shape
         return outputs
 
-    def _graph(self, launches: Sequence[Launch]) -> Callable[[], None]:
-        return self._space.device.graph(as_nodes(launches))
-
-    def _stage(self, arrays: Sequence[np.ndarray]) -> None:
-        space = self._space
-        space.notes[0] = 0
-        space.inbox.reserve(self._inputs[-1].end if arrays else 0)
-        for array, place in zip(arrays, self._inputs, strict=True):
-            if array.size:
-                space.inbox.array(array.shape, array.dtype, place.start)[...] = array
-
-    def _fetch(self, place: Place, dtype: np.dtype) -> int:
-        space, r, self.reads_sizes = self._space, self._r, True
-        copy(r, space.fetched, place, dtype.itemsize, 0)
-        space.scratch.reserve(r.arena.peak, keep=True)
-        self._graph(r.launches[self._done :])()
-        space.device.wait()
+    def _pause(self, work: HostWork) -> int:
+        r, index = self._r, len(self._pauses)
+        self._pauses.append((Graph(r.device, r.launches[self._done :]), work))
         self._done = len(r.launches)
-        self._raise_any_failure()
-        return int(space.notes[4:].view(dtype)[0])
+        if index == len(self.sizes):
+            self.sizes.append(self.run_through(index))
+        return self.sizes[index]
 
     def _raise_any_failure(self) -> None:
         if code := self._space.notes[0]:
@@ -189,7 +213,7 @@ class Runner:
         self._caches = [Runner(cache, space, is_cache=True) for cache in plan.caches]
         self.cached = [memory for cache in self._caches for memory in cache.kept]
         self._resizable = [storage for v, storage in self.storages.items() if None in v.shape]
-        self._recordings: dict[tuple[Shape, ...], Recording] = {}
+        self._recordings: dict[tuple[tuple[Shape, ...], tuple[int, ...]], Recording] = {}
         self._versions: list[int] | None = None
 
     def refresh(self) -> None:
@@ -203,17 +227,31 @@ class Runner:
             self._versions = now
 
     def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        key = (*[x.shape for x in arrays], *[x.shape for x in self._resizable])
+        shapes = (*[x.shape for x in arrays], *[x.shape for x in self._resizable])
         try:
-            recording = self._recordings.pop(key, None) or Recording(self, arrays)
-            if not recording.reads_sizes:
-                self._recordings[key] = recording
+            sizes: list[int] = []
+            if recording := self._find(shapes, sizes):
+                recording.stage(arrays)
+            while recording and (index := len(sizes)) < len(recording.sizes):
+                sizes.append(recording.run_through(index))
+                if sizes[index] != recording.sizes[index]:
+                    recording = self._find(shapes, sizes)
+            recording = recording or Recording(self, arrays, sizes)
+            self._recordings.pop(key := (shapes, tuple(recording.sizes)), None)
+            self._recordings[key] = recording
             if len(self._recordings) > _MOST_RECORDINGS:
                 del self._recordings[next(iter(self._recordings))]
-            return recording.run(arrays)
+            return recording.finish()
         except BaseException:
             self.space.device.wait()  # the card may still be reading the inputs
             raise
+
+    def _find(self, shapes: tuple[Shape, ...], sizes: list[int]) -> Recording | None:
+        """The latest whose sizes start with these. All such lay memory out alike up to there."""
+        for (its_shapes, _), recording in reversed(self._recordings.items()):
+            if its_shapes == shapes and recording.sizes[: len(sizes)] == sizes:
+                return recording
+        return None
 
 
 class GpuFunction:
@@ -221,13 +259,17 @@ class GpuFunction:
         with variable.lock, planned(program) as plan:
             self._runner = Runner(plan, Workspace.of(device))
         self._assigned = {v: self._runner.storages[v] for v, _ in program.updates}
+        self._sources, self._refreshed = program.variables, -1  # as of so many changes
         self.implementation = {"device": "gpu"}
         if program.find("rnn"):
             self.implementation["rnn"] = "kernel"
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         with variable.lock, self._runner.space.device:
-            self._runner.refresh()
+            if (changes := Variable.changes) != self._refreshed:
+                self._runner.refresh()
+                if not any(v.is_lent for v in self._sources):  # or it could change unannounced
+                    self._refreshed = changes
             # Said beforehand, so that Ctrl-C at any point leaves no variable with a stale copy.
             self._announce()
             try:

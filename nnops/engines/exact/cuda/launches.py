@@ -50,6 +50,7 @@ class Launch(NamedTuple):
     threads: int
     shared_bytes: int
     is_cooperative: bool
+    cluster: int
     arguments: Sequence[Pointer]
     written: int  # so many of the first arguments
 
@@ -87,8 +88,9 @@ class Arena:
 class Recorder:
     """What the rows write to: a list of launches, with the memory that they need."""
 
-    def __init__(self, device: Device, scratch: Memory, failure: Place) -> None:
-        self.device, self.arena, self.failure = device, Arena(scratch), failure
+    def __init__(self, device: Device, scratch: Memory, failure: Place, mailbox: Place) -> None:
+        self.device, self.arena = device, Arena(scratch)
+        self.failure, self.mailbox = failure, mailbox  # on the host, for an error and for a size
         self.launches: list[Launch] = []
         self.errors: list[Callable[..., Exception]] = []
         self.fallible = 0  # no launch from this one on can fail
@@ -104,6 +106,7 @@ class Recorder:
         threads: int = 0,
         shared_bytes: int = 0,
         is_cooperative: bool = False,
+        cluster: int = 1,
     ) -> None:
         """Give a thread to each of `items`; or if `threads` is given, a block of that many.
 
@@ -115,11 +118,8 @@ class Recorder:
         blocks = items if threads else min(ceil_div(items, THREADS), most)
         code = f'#include "{code}.cuh"' if code.isidentifier() else code
         source = Source(code, kernel, len(arguments))
-        self.launches.append(
-            Launch(
-                source, blocks, threads or THREADS, shared_bytes, is_cooperative, arguments, written
-            )
-        )
+        grid = blocks, threads or THREADS, shared_bytes, is_cooperative, cluster
+        self.launches.append(Launch(source, *grid, arguments, written))
         if any(x is self.failure for x in arguments[:written]):
             self.fallible = len(self.launches)
 
@@ -168,5 +168,5 @@ def as_nodes(launches: Sequence[Launch]) -> list[Node]:
         earlier.discard(index)
         after = sorted(earlier.difference(*(waited_for[other] for other in earlier)))
         waited_for.append(earlier)
-        nodes.append(Node(*launch[:5], list(map(int, launch.arguments)), after))
+        nodes.append(Node(*launch[:6], list(map(int, launch.arguments)), after))
     return nodes

@@ -13,6 +13,7 @@ from nnops.errors import EngineError
 
 _MOST_SCRATCH = 1 << 25  # floats, where more would only be quicker
 _LONGEST = 2**31 - 1024  # side of a matrix: the kernels count along those in 32 bits
+_MANY = 1 << 17  # outputs, which leave enough threads if each takes four
 _WINDOWS = 15  # arguments that say where windows lie
 _NO_BATCH = (1, 1, 1, *[0] * 6)
 
@@ -62,11 +63,15 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     at_once: int  # blocks on one processor
-    rate: float  # multiply-adds in a cycle of a busy processor, as measured on an H200
+    rate: float  # multiply-adds in a cycle of a busy processor, as measured on an H100
 
     @property
     def threads(self) -> int:
         return self.height * self.width // (self.rows * self.columns)
+
+    def shared_bytes(self, adds_chains: bool) -> int:
+        slabs = 2 * self.depth * (self.height + self.width + 8)
+        return 4 * (slabs + adds_chains * self.height * self.width)
 
     def blocks(self, rows: int, columns: int) -> int:
         return ceil_div(rows, self.height) * ceil_div(columns, self.width)
@@ -74,15 +79,17 @@ class Tile(NamedTuple):
     def cycles(self, blocks: int, depth: int) -> float:
         """Roughly, for one processor. With few threads it waits for memory."""
         rate = self.rate * min(1, 0.65 + blocks * self.threads / 1024)
-        work = blocks * self.height * self.width * (depth + 16) / rate
+        busiest = blocks + (blocks > self.at_once) / 2  # those that wait are not shared evenly
+        work = busiest * self.height * self.width * (depth + 16) / rate
         return max(work, 700 * ceil_div(depth, self.depth))
 
 
 TILES = [
-    Tile(64, 128, 16, 8, 8, 3, 85),
-    Tile(64, 64, 16, 8, 4, 4, 72),
-    Tile(32, 64, 32, 4, 4, 4, 60),
-    Tile(32, 32, 32, 4, 4, 6, 50),
+    Tile(128, 128, 16, 8, 8, 2, 95),
+    Tile(64, 128, 16, 8, 8, 3, 93),
+    Tile(64, 64, 16, 8, 4, 4, 84),
+    Tile(32, 64, 32, 4, 4, 4, 74),
+    Tile(32, 32, 32, 4, 4, 6, 64),
 ]
 
 
@@ -105,7 +112,7 @@ class Product(NamedTuple):
         """Record it, in one pass or with the chains side by side, whichever should be quicker."""
         number = self.chains.number
         whole, tile = self._best(r, 1)
-        apart = self._best(r, number)[0] + 4000 + number * self.size * 4 / r.device.processors / 8
+        apart = self._best(r, number)[0] + 4000 + number * self.size * 4 / r.device.processors / 16
         if number == 1 or number * self.size > _MOST_SCRATCH or whole <= apart:
             self._launch(r, c, tile, 1, ends)
             return
@@ -124,7 +131,8 @@ class Product(NamedTuple):
             depth = ceil_div(self.chains.depth, splits)
             return tile.cycles(ceil_div(blocks, r.device.processors), depth)
 
-        return min((cycles(tile), tile) for tile in TILES)
+        fitting = (tile for tile in TILES if tile.shared_bytes(True) <= r.device.shared_bytes)
+        return min((cycles(tile), tile) for tile in fitting)
 
     def _blocks(self, tile: Tile, splits: int) -> int:
         return splits * math.prod(self.batch[:3]) * tile.blocks(self.rows, self.columns)
@@ -142,6 +150,7 @@ class Product(NamedTuple):
             *(c, *a.fields, *b.fields, self.rows, self.columns, self.live_rows, *self.chains),
             *(splits, *ends, math.prod(self.batch[:3]), *self.batch),
             threads=tile.threads,
+            shared_bytes=tile.shared_bytes(self.chains.number > splits),
         )
 
 
@@ -155,7 +164,9 @@ def fold(
     live_rows: Pointer = 0,
     ends: Ends = Ends(),  # noqa: B008
 ) -> None:
-    r.launch("product", "Fold", rows * columns, c, results, chains, rows, columns, live_rows, *ends)
+    width = 4 if c.is_aligned and columns % 4 == 0 and rows * columns >= _MANY else 1
+    arguments = c, results, chains, rows, columns, live_rows, *ends
+    r.launch("product", f"Fold<{width}>", rows * columns // width, *arguments)
 
 
 def _matrix(matrix: Sequence[Any], *steps: int) -> Operand:

@@ -7,6 +7,7 @@ from typing import Any
 
 from nnops.engines.exact.cuda.arrays import ARRAYS, Row
 from nnops.engines.exact.cuda.chains import fused
+from nnops.engines.exact.cuda.host import HostWork, calling_back, loading
 from nnops.engines.exact.cuda.launches import Place, Recorder
 from nnops.engines.exact.cuda.products import PRODUCTS
 from nnops.engines.exact.cuda.recurrent import RECURRENT
@@ -43,12 +44,12 @@ _ON_SIZES: dict[str | None, Callable[[int, int], int]] = {
 
 
 class Reader:
-    """Follows a script. `fetch` runs what has been recorded, and gives an integer from the card."""
+    """Follows a script. `pause` runs what has been recorded, and then the host's work."""
 
     def __init__(
-        self, r: Recorder, constants: dict[Buffer, Memory], fetch: Callable[[Place, Any], int]
+        self, r: Recorder, constants: dict[Buffer, Memory], pause: Callable[[HostWork], int]
     ) -> None:
-        self._r, self._constants, self._fetch = r, constants, fetch
+        self._r, self._constants, self._pause = r, constants, pause
         self._sizes: dict[Symbol, int] = {}
         self._places: dict[Buffer, Place] = {}
         self.finished: dict[Buffer, int] = {}  # the launches that there were once each was filled
@@ -94,7 +95,9 @@ class Reader:
             self._loop(*operands)
         elif kernel == "load":
             symbol, view, _ = operands
-            self._sizes[symbol] = self._fetch(self.place(view), view.dtype)
+            self._sizes[symbol] = self._pause(loading(self._r, self.place(view), view.dtype))
+        elif kernel == "host":
+            self._pause(calling_back(*map(self._operand, operands)))
         else:
             if kernel == "fused":  # whose table is read here, and not on the card
                 operands = operands[0].buffer.constant, *operands[1:]
@@ -110,10 +113,11 @@ class Reader:
             raise check.error(a, b, 0)
 
     def _loop(self, loop: Repetition, body: Sequence[Stage]) -> None:
-        outer, counter = self._sizes, loop.counter.symbol
+        outer, counter, step = self._sizes, loop.counter.symbol, 0
         assert counter
-        for step in range(self.size(loop.count)):
+        while step < self.size(loop.count):  # which the body of a while loop loads again
             self._sizes = {**outer, counter: step}
             self._places.update({buffer: self.place(view) for buffer, view in loop.aliases.items()})
             self.follow(body)
+            step += 1
         self._sizes = outer

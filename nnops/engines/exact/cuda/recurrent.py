@@ -13,6 +13,7 @@ _REGISTERS, _MOST_REGISTERS = 65536, 255  # of a block, and of a thread
 _WORKING_REGISTERS = 56  # that a thread needs beside its weights
 _STATIC_SHARED = 17 << 10  # more than any of these kernels declares
 _SLICE = 16  # rows that a persistent block multiplies at once
+_FIRST_WITH_CLUSTERS = 90
 
 
 def _mode_name(mode: int) -> str:
@@ -27,6 +28,10 @@ class _Resident(NamedTuple):
     threads: int
     shared_bytes: int
 
+    @property
+    def block(self) -> dict[str, Any]:
+        return {"threads": self.threads, "shared_bytes": self.shared_bytes}
+
 
 def _resident(r: Recorder, depth: int, columns: int, units: int) -> _Resident | None:
     """With a few chains for each thread, fewer threads read the row from shared memory."""
@@ -40,6 +45,16 @@ def _resident(r: Recorder, depth: int, columns: int, units: int) -> _Resident | 
         if fits and in_registers > 0 and units <= threads:
             return _Resident(each, in_registers, threads, shared_bytes)
     return None
+
+
+def _clustered(r: Recorder, batch: int, gates: int, units: int) -> _Resident | None:
+    """How a block holds one gate's matrix, if each gate of each row can have a processor."""
+    has_room = (
+        r.device.architecture >= _FIRST_WITH_CLUSTERS and batch * gates <= r.device.processors
+    )
+    return (
+        _resident(r, units, units, units) if has_room and gates > 1 and units <= SUM_BLOCK else None
+    )
 
 
 class _Teams(NamedTuple):
@@ -69,20 +84,25 @@ def _persistent(r: Recorder, batch: int, chains: int, columns: int) -> _Teams | 
 class _Layer:
     def __init__(self, r: Recorder, *arguments: Any) -> None:
         mode, batch, steps, self.inputs, self.units, is_reversed, self.y_width = arguments[:7]
-        lengths, self.x, self.h0, self.y, self.record = arguments[7:]
+        self.lengths, self.x, self.h0, self.y, self.record = arguments[7:]
         self._r, self.batch, self.steps, self.entries = r, batch, steps, batch * steps
         self.mode = _mode_name(mode).upper()
-        self.columns = len(geometry.GATES[_mode_name(mode)]) * self.units
+        self.gates = len(geometry.GATES[_mode_name(mode)])
+        self.columns = self.gates * self.units
 
         span = max(1, SUM_BLOCK // max(batch, 1))
         chunks, pieces = max(1, ceil_div(steps, span)), max(1, ceil_div(span * batch, SUM_BLOCK))
         table = r.floats(2 * (batch + steps + 1) + chunks * pieces + 1)
         sizes = batch, steps, chunks, span, pieces
-        r.launch("recurrent", "Rank", max(batch, steps + 1), table, lengths, *sizes)
+        r.launch("recurrent", "Rank", max(batch, steps + 1), table, self.lengths, *sizes)
         self.sequences = batch, steps, is_reversed, table
         self._running = table + 4 * 2 * batch
         self.live_entries = self._running + 4 * (steps + 1)
         self.chains = Chains(self.entries, chunks * pieces, self.live_entries + 4 * (steps + 1))
+
+    @property
+    def clustered(self) -> _Resident | None:
+        return _clustered(self._r, self.batch, self.gates, self.units)
 
     def by_entries(self, source: Place, width: int, stride: int, initial: Pointer = 0) -> Place:
         self.reorder(
@@ -99,10 +119,18 @@ class _Layer:
         r, batch, units = self._r, self.batch, self.units
         depth, columns = (units, self.columns) if way == "Forward" else (self.columns, units)
         arguments += self.sequences
+        if way == "Forward" and (held := self.clustered):
+            r.launch(
+                *("cluster", f"ClusterForward<{self.mode}, {units}, {held.in_registers}>"),
+                *(batch * self.gates, *arguments, matrix, stride),
+                written=4,
+                cluster=self.gates,
+                **held.block,
+            )
+            return
         if held := _resident(r, depth, columns, units):
             kernel = f"Resident{way}<{self.mode}, {units}, {held.each}, {held.in_registers}>"
-            block: Any = {"threads": held.threads, "shared_bytes": held.shared_bytes}
-            r.launch("resident", kernel, batch, *arguments, matrix, stride, written=4, **block)
+            r.launch("resident", kernel, batch, *arguments, matrix, stride, written=4, **held.block)
             return
         chains, cells = Chains.of(depth), f"{way}Cells<{self.mode}, {units}>"
         ranked, results = r.floats(batch * depth), r.floats(chains.number * batch * columns)
@@ -152,12 +180,18 @@ def _forward(r: Recorder, *arguments: Any) -> None:
     stride = kernels.padded(columns)
     recurrent, w_bias, r_bias = (w + 4 * stride * (inputs + n) for n in (0, units, units + 1))
     a = r.floats(layer.entries * columns)
+    skips_padding = bool(layer.lengths) and not layer.clustered
     with r.scratch():
-        x = dense(layer.by_entries(layer.x, inputs, inputs), inputs, inputs)
-        sizes = layer.entries, columns, Chains.of(inputs), layer.live_entries
-        Product(x, packed(w, columns), *sizes).into(r, a, Ends(w_bias))
+        x = layer.by_entries(layer.x, inputs, inputs) if skips_padding else layer.x
+        sizes = (
+            layer.entries,
+            columns,
+            Chains.of(inputs),
+            layer.live_entries if skips_padding else 0,
+        )
+        Product(dense(x, inputs, inputs), packed(w, columns), *sizes).into(r, a, Ends(w_bias))
     arrays = layer.y, layer.record, h, c, layer.h0, a, r_bias
-    layer.walk("Forward", recurrent, stride, *arrays, layer.y_width)
+    layer.walk("Forward", recurrent, stride, *arrays, skips_padding, layer.y_width)
 
 
 def _backward(r: Recorder, *arguments: Any) -> None:

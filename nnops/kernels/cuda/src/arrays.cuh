@@ -81,9 +81,9 @@ template <class T> struct Take : Kernel {
 };
 
 /* An entry gets its updates in order, since one warp makes all those of its class of indices. */
-struct ScatterAdd : Kernel {
-    float *table;
-    const float *chosen;
+template <class T> struct ScatterAdd : Kernel {
+    T *table;
+    const T *chosen;
     const int64_t *indices;
     int64_t outer, size, count, width, classes; /* which is a power of two */
 

@@ -57,7 +57,9 @@ struct Windows {
 };
 
 /* An operand of a product, with a row for each window, flattened with zeros for its padding. */
-template <bool ALIGNED> struct Patches {
+template <bool ALIGNED_> struct Patches {
+    static constexpr bool ALIGNED = ALIGNED_, IS_DENSE = false;
+
     const float *at;
     Windows w;
 
@@ -67,21 +69,6 @@ template <bool ALIGNED> struct Patches {
         const uint32_t tap = term / channels, row = window / across;
         const int64_t i = w.y.pixel(row % down, tap / taps), j = w.x.pixel(window % across, tap % taps);
         return w.y.has(i) && w.x.has(j) ? at + w.pixel_at(row / down, i, j) + term % channels : nullptr;
-    }
-
-    INLINE float one(int window, int term, int end, float padding) const
-    {
-        const float *x = find(window, term);
-        return term >= end ? padding : x ? __ldg(x) : 0;
-    }
-
-    INLINE float4 four(int window, int term, int end, float padding) const
-    {
-        if (!ALIGNED)
-            return {one(window, term, end, padding), one(window, term + 1, end, padding),
-                    one(window, term + 2, end, padding), one(window, term + 3, end, padding)};
-        const float *x = find(window, term), absent = term < end ? 0 : padding;
-        return term < end && x ? __ldg((const float4 *)x) : float4{absent, absent, absent, absent};
     }
 };
 

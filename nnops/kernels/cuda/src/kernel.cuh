@@ -2,7 +2,7 @@
  *
  * A kernel is a struct. Its fields are the arguments, of eight bytes each, with those that it writes
  * to first; `run` is its body. No float is added atomically, and blocks wait for each other only in
- * a cooperative launch.
+ * a cooperative launch or a cluster, which the card starts together.
  */
 #pragma once
 #include "scalar.cuh"
@@ -29,7 +29,12 @@ constexpr uint32_t WHOLE_WARP = ~0u;
 constexpr float NOTHING = -0.0f;
 
 INLINE int lane() { return threadIdx.x % WARP; }
+INLINE uint32_t shared_address(const void *x) { return __cvta_generic_to_shared(x); }
+template <class T> INLINE T &in_shared(uint32_t address) { return *(T *)__cvta_shared_to_generic(address); }
 INLINE float minus_infinity() { return __uint_as_float(0xff800000); }
+
+/* The compiler cannot see through this, so it keeps `x` rather than compute it again in a loop. */
+INLINE uint32_t computed_once(uint32_t x) { return __shfl_sync(WHOLE_WARP, x, lane()); }
 
 template <class T> constexpr INLINE T ceil_div(T n, T d) { return (n + d - 1) / d; }
 

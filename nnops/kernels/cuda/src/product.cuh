@@ -7,62 +7,112 @@
 #pragma once
 #include "kernel.cuh"
 
-/* An operand gives four neighbours in memory at once, with `padding` from `end` on. If it is
- * ALIGNED, that is one load, and the four are all before the end or none is. */
-template <bool ALIGNED> struct Dense {
+/* An operand finds an element in memory, or gives null for a zero. If it is ALIGNED, its elements
+ * come in fours that can be loaded at once. */
+template <bool ALIGNED_> struct Dense {
+    static constexpr bool ALIGNED = ALIGNED_, IS_DENSE = true;
+
     const float *at;
     int64_t stride;
 
-    INLINE float4 four(int major, int minor, int end, float padding) const
-    {
-        const float *x = at + major * stride + minor;
-        if (ALIGNED)
-            return minor < end ? __ldg((const float4 *)x) : float4{padding, padding, padding, padding};
-        return {minor < end ? __ldg(x) : padding, minor + 1 < end ? __ldg(x + 1) : padding,
-                minor + 2 < end ? __ldg(x + 2) : padding, minor + 3 < end ? __ldg(x + 3) : padding};
-    }
+    INLINE const float *find(int major, int minor) const { return at + major * stride + minor; }
 };
 
-/* One thread's share of DEPTH terms of LINES rows or columns, on its way to shared memory. */
-template <int LINES, int DEPTH, int THREADS, bool TERMS_ARE_NEIGHBOURS> struct Slab {
-    static constexpr int COUNT = LINES * DEPTH / 4 / THREADS;
+/* Starts a copy of one or four floats to shared memory, with no branch. Old cards finish it at once. */
+template <int COUNT> INLINE void copy_if(bool is_due, uint32_t to, const float *from)
+{
+#if __CUDA_ARCH__ >= 800
+#define COPY_IF(cache) \
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p cp.async." cache ".shared.global [%1], [%2], %3; }" \
+                 :: "r"((int)is_due), "r"(to), "l"(from), "n"(4 * COUNT))
+    if constexpr (COUNT == 4)
+        COPY_IF("cg");
+    else
+        COPY_IF("ca");
+#else
+    if (is_due && COUNT == 4)
+        in_shared<float4>(to) = __ldg((const float4 *)from);
+    else if (is_due)
+        in_shared<float>(to) = __ldg(from);
+#endif
+}
+
+INLINE void finish_copies()
+{
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+    __syncthreads();
+}
+
+/* Brings DEPTH terms of LINES rows or columns to shared memory, where the lines are neighbours. */
+template <class Operand, int LINES, int DEPTH, int THREADS, bool TERMS_ARE_NEIGHBOURS> struct Slab {
     static constexpr int STRIDE = LINES + 4; /* so that a warp's stores go to different banks */
-    static_assert(COUNT * THREADS * 4 == LINES * DEPTH);
-    static_assert(!TERMS_ARE_NEIGHBOURS || THREADS % (2 * LINES) == 0);
-    float4 held[COUNT];
+    static constexpr int SIZE = DEPTH * STRIDE;
+    static constexpr int MAJORS = TERMS_ARE_NEIGHBOURS ? LINES : DEPTH, MINORS = LINES * DEPTH / MAJORS;
+    /* A thread finds a PIECE at once, and a RUN of threads takes pieces that are neighbours. */
+    static constexpr int PIECE = Operand::ALIGNED && !(TERMS_ARE_NEIGHBOURS && Operand::IS_DENSE) ? 4 : 1;
+    static constexpr int RUN = MAX((TERMS_ARE_NEIGHBOURS ? 8 : 32) / PIECE, THREADS / MAJORS);
+    static constexpr int COPIED = TERMS_ARE_NEIGHBOURS ? 1 : PIECE;
+    static_assert(MINORS % (RUN * PIECE) == 0 && MAJORS % (THREADS / RUN) == 0);
 
-    static INLINE int line()
-    {
-        return TERMS_ARE_NEIGHBOURS ? threadIdx.x / 2 % LINES : threadIdx.x % (LINES / 4) * 4;
-    }
+    Operand x;
+    int top, lines;
+    uint32_t shared;  /* the address of the thread's first piece, on the first side */
+    const float *own; /* in a dense operand, where that piece is at term 0 */
+    bool is_plain;    /* dense, with every line there, and with a stride of 32 bits */
 
-    static INLINE int term(int i)
-    {
-        const int first = TERMS_ARE_NEIGHBOURS ? threadIdx.x / (2 * LINES) * 8 + threadIdx.x % 2 * 4
-                                               : threadIdx.x / (LINES / 4);
-        return first + i * (DEPTH / COUNT);
-    }
+    static INLINE int major() { return threadIdx.x / RUN; }
+    static INLINE int minor() { return threadIdx.x % RUN * PIECE; }
+    static INLINE int place(int i, int j) { return TERMS_ARE_NEIGHBOURS ? j * STRIDE + i : i * STRIDE + j; }
 
-    template <class Operand>
-    INLINE void fetch(const Operand &x, int top, int lines, int first, int last, float padding)
+    INLINE Slab(Operand operand, int64_t offset, int top, int lines, const float *slab)
+        : x(operand), top(top), lines(lines), is_plain(false)
     {
-        UNROLL for (int i = 0; i < COUNT; i++) {
-            const int own = top + line(), k = first + term(i);
-            held[i] = TERMS_ARE_NEIGHBOURS ? x.four(own, k, own < lines ? last : 0, padding)
-                                           : x.four(k, own, k < last ? lines : 0, padding);
+        x.at += offset;
+        shared = computed_once(shared_address(slab + place(major(), minor())));
+        if constexpr (Operand::IS_DENSE) {
+            own = TERMS_ARE_NEIGHBOURS ? x.find(top + major(), minor()) : x.find(major(), top + minor());
+            is_plain = top + LINES <= lines && (uint64_t)x.stride < 1 << 29;
         }
     }
 
-    INLINE void put(float *shared) const
+    template <class Use> INLINE void each_piece(int side, Use use) const
     {
-        UNROLL for (int i = 0; i < COUNT; i++) {
-            float *to = shared + term(i) * STRIDE + line();
-            const float4 x = held[i];
-            if (TERMS_ARE_NEIGHBOURS)
-                to[0] = x.x, to[STRIDE] = x.y, to[2 * STRIDE] = x.z, to[3 * STRIDE] = x.w;
-            else
-                *(float4 *)to = x;
+        UNROLL for (int i = 0; i < MAJORS; i += THREADS / RUN)
+            UNROLL for (int j = 0; j < MINORS; j += RUN * PIECE)
+                use(shared + side + 4 * place(i, j), i, j);
+    }
+
+    /* The usual case needs no checks: `is_plain`, and DEPTH terms from `first` on. */
+    INLINE void fetch_whole_if(bool is_due, int side, int first) const
+    {
+        if constexpr (Operand::IS_DENSE) {
+            const int stride = 4 * x.stride;
+            const char *from = (const char *)own + (int64_t)first * (TERMS_ARE_NEIGHBOURS ? 4 : stride);
+            each_piece(side, [&](uint32_t to, int i, int j) {
+                copy_if<PIECE>(is_due, to, (const float *)(from + (int64_t)i * stride) + j);
+            });
         }
+    }
+
+    /* From term `last` on there is `padding`. */
+    INLINE void fetch(int side, int first, int last, float padding) const
+    {
+        each_piece(side, [&](uint32_t to, int i, int j) {
+            const int line = top + (TERMS_ARE_NEIGHBOURS ? major() + i : minor() + j);
+            const int term = first + (TERMS_ARE_NEIGHBOURS ? minor() + j : major() + i);
+            const float *from = TERMS_ARE_NEIGHBOURS ? x.find(line, term) : x.find(term, line);
+            const bool is_there = line < lines && term < last && (Operand::IS_DENSE || from);
+            const float absent = term < last ? 0 : padding;
+            UNROLL for (int n = 0; n < PIECE; n += COPIED) {
+                copy_if<COPIED>(is_there, to + 4 * n * STRIDE, from + n);
+                if (!is_there && COPIED == 4)
+                    in_shared<float4>(to) = {absent, absent, absent, absent};
+                else if (!is_there)
+                    in_shared<float>(to + 4 * n * STRIDE) = absent;
+            }
+        });
     }
 };
 
@@ -96,14 +146,16 @@ struct Chains {
     INLINE float zero(int first, int last) const { return first == last && cut(count) ? NOTHING : 0; }
 };
 
-/* A block computes HEIGHT x WIDTH outputs, and each of its threads ROWS x COLUMNS of those. */
+/* A block computes HEIGHT x WIDTH outputs, and each of its threads ROWS x COLUMNS of those. Its
+ * shared memory has two slabs of each operand, and then, if it has several chains, their totals. */
 template <class A, bool A_BY_ROWS, class B, bool B_BY_ROWS, bool C_IS_ALIGNED,
           int HEIGHT, int WIDTH, int DEPTH, int ROWS, int COLUMNS, int AT_ONCE>
 struct Product {
     static constexpr int ACROSS = WIDTH / COLUMNS, THREADS = HEIGHT / ROWS * ACROSS;
     static constexpr int BLOCKS_AT_ONCE = AT_ONCE;
-    typedef Slab<HEIGHT, DEPTH, THREADS, A_BY_ROWS> Left;
-    typedef Slab<WIDTH, DEPTH, THREADS, !B_BY_ROWS> Right;
+    typedef Slab<A, HEIGHT, DEPTH, THREADS, A_BY_ROWS> Left;
+    typedef Slab<B, WIDTH, DEPTH, THREADS, !B_BY_ROWS> Right;
+    static constexpr int SIDE = 4 * (Left::SIZE + Right::SIZE); /* in bytes */
 
     float *c; /* [splits, matrices, rows, columns] */
     A a;
@@ -129,65 +181,69 @@ struct Product {
         return j / 4 * (WIDTH * 4 / COLUMNS) + group * 4 + j % 4;
     }
 
-    static INLINE void multiply(const float *left, const float *right, float (&sums)[ROWS][COLUMNS])
+    /* One slab, from the addresses of the thread's first row and column. */
+    template <class Work>
+    static INLINE void multiply(uint32_t left, uint32_t right, float (&sums)[ROWS][COLUMNS], Work meanwhile)
     {
-        UNROLL for (int k = 0; k < DEPTH; k++) {
-            alignas(16) float x[ROWS], w[COLUMNS];
+        alignas(16) float x[2][ROWS], w[2][COLUMNS];
+        const auto load = [&](int side, int k) {
             UNROLL for (int i = 0; i < ROWS; i += 4)
-                *(float4 *)(x + i) = *(const float4 *)(left + k * Left::STRIDE + own_row(i));
+                *(float4 *)(x[side] + i) = in_shared<float4>(left + 4 * (k * Left::STRIDE + i * HEIGHT / ROWS));
             UNROLL for (int j = 0; j < COLUMNS; j += 4)
-                *(float4 *)(w + j) = *(const float4 *)(right + k * Right::STRIDE + own_column(j));
+                *(float4 *)(w[side] + j) = in_shared<float4>(right + 4 * (k * Right::STRIDE + j * WIDTH / COLUMNS));
+        };
+        load(0, 0);
+        UNROLL for (int k = 0; k < DEPTH; k++) {
+            if (k + 1 < DEPTH)
+                load(1 - k % 2, k + 1);
+            if (k == 2)
+                meanwhile();
             UNROLL for (int i = 0; i < ROWS; i++)
-                UNROLL for (int j = 0; j < COLUMNS; j++)
-                    sums[i][j] = fmaf(x[i], w[j], sums[i][j]);
+                UNROLL for (int n = 0; n < COLUMNS; n++) { /* to and fro, so that each reuses a factor */
+                    const int j = i % 2 ? COLUMNS - 1 - n : n;
+                    sums[i][j] = fmaf(x[k % 2][i], w[k % 2][j], sums[i][j]);
+                }
         }
     }
 
-    /* The totals wait in the result between chains, which leaves the registers to the sums. */
-    INLINE void add(float *tile, int height, int left, float (&sums)[ROWS][COLUMNS], bool is_first,
-                    bool is_last) const
+    template <class Change> static INLINE void each(float (&sums)[ROWS][COLUMNS], Change change)
     {
-        UNROLL for (int j = 0; j < COLUMNS; j += 4) {
-            const int column = left + own_column(j), room = (int)columns - column;
-            float *corner = tile + own_row(0) * columns + column;
-            const auto at = [&](int i) { return corner + (own_row(i) - own_row(0)) * columns; };
-            const auto has = [&](int i, int n) { return own_row(i) < height && n < room; };
-            const auto each = [&](auto change) {
-                UNROLL for (int i = 0; i < ROWS; i++)
-                    UNROLL for (int n = 0; n < 4; n++)
-                        change(sums[i][j + n], i, n);
-            };
-            alignas(16) float added[ROWS][4];
-            if (is_first) {
-                UNROLL for (int n = 0; n < 4; n++)
-                    added[0][n] = n < room ? ends.first(column + n) : 0;
-                each([&](float &sum, int i, int n) { sum += added[0][n]; });
-            } else {
-                each([&](float &, int i, int n) {
-                    if (!C_IS_ALIGNED)
-                        added[i][n] = has(i, n) ? at(i)[n] : 0;
-                    else if (!n)
-                        *(float4 *)added[i] = has(i, 0) ? *(const float4 *)at(i) : float4{};
-                });
-                each([&](float &sum, int i, int n) { sum += added[i][n]; });
+        UNROLL for (int i = 0; i < ROWS; i++)
+            UNROLL for (int j = 0; j < COLUMNS; j++)
+                change(sums[i][j], i, j);
+    }
+
+    template <class Term> INLINE void add_by_column(float (&sums)[ROWS][COLUMNS], int left, Term term) const
+    {
+        float terms[COLUMNS];
+        UNROLL for (int j = 0; j < COLUMNS; j++)
+            terms[j] = term(MIN(left + own_column(j), (int)columns - 1));
+        each(sums, [&](float &sum, int i, int j) { sum += terms[j]; });
+    }
+
+    INLINE void store(float *tile, int height, int left, float (&sums)[ROWS][COLUMNS]) const
+    {
+        if (ends.bias)
+            add_by_column(sums, left, [&](int column) { return ends.last(column); });
+        UNROLL for (int i = 0; i < ROWS; i++)
+            UNROLL for (int j = 0; j < COLUMNS; j += 4) {
+                const int column = left + own_column(j), room = own_row(i) < height ? (int)columns - column : 0;
+                float *to = tile + own_row(i) * columns + column;
+                alignas(16) float four[4];
+                UNROLL for (int n = 0; n < 4; n++) {
+                    four[n] = ends.activated(sums[i][j + n]);
+                    if (!C_IS_ALIGNED && n < room)
+                        to[n] = four[n];
+                }
+                if (C_IS_ALIGNED && room > 0)
+                    *(float4 *)to = *(float4 *)four;
             }
-            if (is_last && (ends.bias || ends.relu)) {
-                UNROLL for (int n = 0; n < 4; n++)
-                    added[0][n] = n < room ? ends.last(column + n) : 0;
-                each([&](float &sum, int i, int n) { sum = ends.activated(sum + added[0][n]); });
-            }
-            each([&](float &sum, int i, int n) {
-                if (!C_IS_ALIGNED && has(i, n))
-                    at(i)[n] = sum;
-                else if (C_IS_ALIGNED && !n && has(i, 0))
-                    *(float4 *)at(i) = {sum, sums[i][j + 1], sums[i][j + 2], sums[i][j + 3]};
-            });
-        }
     }
 
     INLINE void run() const
     {
-        __shared__ __align__(16) float lefts[2][DEPTH * Left::STRIDE], rights[2][DEPTH * Right::STRIDE];
+        extern __shared__ float4 dynamic[];
+        float *slabs = (float *)dynamic, *totals = slabs + 2 * SIDE / 4 + threadIdx.x;
         int64_t task = blockIdx.x, offsets[2];
         const int left = peel(task, ceil_div<int64_t>(columns, WIDTH)) * WIDTH;
         const int top = peel(task, ceil_div<int64_t>(rows, HEIGHT)) * HEIGHT;
@@ -196,65 +252,80 @@ struct Product {
             return;
         float *tile = c + (task * rows + top) * columns;
         batch.locate(peel(task, matrices), offsets);
-        A x = a;
-        B w = b;
-        x.at += offsets[0];
-        w.at += offsets[1];
 
-        Left next_left;
-        Right next_right;
-        const auto fetch = [&](int first, int last) { /* a padding term is NOTHING * +0 */
-            next_left.fetch(x, top, live, first, last, NOTHING);
-            next_right.fetch(w, left, columns, first, last, 0);
-        };
+        const Left x(a, offsets[0], top, live, slabs);
+        const Right w(b, offsets[1], left, columns, slabs + Left::SIZE);
+        const uint32_t own_rows = computed_once(shared_address(slabs + own_row(0)));
+        const uint32_t own_columns = computed_once(shared_address(slabs + Left::SIZE + own_column(0)));
+        const auto total = [&](int i, int j) -> float & { return totals[(i * COLUMNS + j) * THREADS]; };
         const int first_chain = task, last_chain = splits > 1 ? first_chain : chains.count - 1;
         int k = chains.cut(first_chain), end = chains.cut(first_chain + 1), side = 0;
-        fetch(k, end);
-        for (int chain = first_chain; chain <= last_chain; chain++) {
+        x.fetch(side, k, end, NOTHING); /* a padding term is NOTHING * +0 */
+        w.fetch(side, k, end, 0);
+        for (int chain = first_chain;; chain++) {
             const int next_end = chain < last_chain ? chains.cut(chain + 2) : end;
             const float zero = chains.zero(k, end);
             float sums[ROWS][COLUMNS];
-            UNROLL for (int i = 0; i < ROWS; i++)
-                UNROLL for (int j = 0; j < COLUMNS; j++)
-                    sums[i][j] = zero;
+            each(sums, [&](float &sum, int, int) { sum = zero; });
             do {
-                next_left.put(lefts[side]);
-                next_right.put(rights[side]);
+                const int ready = side;
+                side = SIDE - side;
                 k = MIN(k + DEPTH, end);
-                fetch(k, k < end ? end : next_end);
-                __syncthreads();
-                multiply(lefts[side], rights[side], sums);
-                side ^= 1;
+                const int last = k < end ? end : next_end;
+                const bool is_whole = k + DEPTH <= last, has_more = k < end || chain < last_chain;
+                finish_copies();
+                if (!(is_whole && x.is_plain && w.is_plain) && has_more) {
+                    if (!(is_whole && x.is_plain))
+                        x.fetch(side, k, last, NOTHING);
+                    if (!(is_whole && w.is_plain))
+                        w.fetch(side, k, last, 0);
+                }
+                multiply(own_rows + ready, own_columns + ready, sums, [&] {
+                    x.fetch_whole_if(is_whole && x.is_plain, side, k);
+                    w.fetch_whole_if(is_whole && w.is_plain, side, k);
+                });
             } while (k < end);
-            add(tile, live - top, left, sums, chain == first_chain, chain == last_chain);
+            if (chain > first_chain)
+                each(sums, [&](float &sum, int i, int j) { sum += total(i, j); });
+            else if (ends.start)
+                add_by_column(sums, left, [&](int column) { return ends.first(column); });
+            if (chain == last_chain)
+                return store(tile, live - top, left, sums);
+            each(sums, [&](float &sum, int i, int j) { total(i, j) = sum; });
             end = next_end;
         }
     }
 };
 
-/* `total` and then each of `count` chains' results, which lie `stride` apart. */
-INLINE float folded(float total, const float *results, int64_t stride, int count)
-{
-    _Pragma("unroll 8") for (int chain = 0; chain < count; chain++)
-        total += results[chain * stride];
-    return total;
-}
+/* A thread has WIDTH neighbours, of which there must be a whole number in a row. */
+template <int WIDTH> struct Fold : Kernel {
+    struct alignas(4 * WIDTH) Group {
+        float x[WIDTH];
+    };
 
-struct Fold : Kernel {
-    float *c;
-    const float *results; /* [chains, rows, columns] */
+    Group *c;
+    const Group *results; /* [chains, rows, columns] */
     int64_t chains, rows, columns;
     const int *live_rows;
     Ends ends;
 
     INLINE void run() const
     {
-        const int64_t count = (live_rows ? *live_rows : rows) * columns;
+        const int64_t groups = columns / WIDTH, count = (live_rows ? *live_rows : rows) * groups;
         EACH_ITEM(at, count) {
             int64_t row = at;
-            const int column = peel(row, columns);
-            const float total = folded(ends.first(column), results + at, rows * columns, chains);
-            c[at] = ends.activated(total + ends.last(column));
+            const int column = peel(row, groups) * WIDTH;
+            Group total;
+            UNROLL for (int i = 0; i < WIDTH; i++)
+                total.x[i] = ends.first(column + i);
+            _Pragma("unroll 8") for (int chain = 0; chain < chains; chain++) {
+                const Group result = results[chain * rows * groups + at];
+                UNROLL for (int i = 0; i < WIDTH; i++)
+                    total.x[i] += result.x[i];
+            }
+            UNROLL for (int i = 0; i < WIDTH; i++)
+                total.x[i] = ends.activated(total.x[i] + ends.last(column + i));
+            c[at] = total;
         }
     }
 };

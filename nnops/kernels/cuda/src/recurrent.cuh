@@ -126,25 +126,41 @@ struct PackWeights : Kernel {
 template <Mode MODE> constexpr int GATES = MODE == LSTM ? 4 : MODE == GRU ? 3 : 1;
 template <Mode MODE> constexpr int SLOTS = GATES<MODE> > 1 ? 5 : 1;
 
+/* What a gate makes of its own two sums. A GRU's candidate needs another gate, so it passes `q` on. */
+template <Mode MODE> INLINE vec gate_value(int gate, vec a, vec q)
+{
+    if (MODE == GRU && gate == 2)
+        return q;
+    if (MODE == RNN_TANH || (MODE == LSTM && gate == 2))
+        return vec_tanh(a + q);
+    return GATES<MODE> > 1 ? vec_sigmoid(a + q) : vec_relu(a + q);
+}
+
 /* Takes one unit's `h` and `c` a step on, and gives the slots that rnn.h lists. */
+template <Mode MODE> INLINE void combine(const vec *gates, vec last_a, vec &h, vec &c, vec *saved)
+{
+    UNROLL for (int gate = 0; gate < GATES<MODE>; gate++)
+        saved[gate] = gates[gate];
+    if constexpr (MODE == LSTM) {
+        saved[4] = c;
+        c = lstm_memory(gates[0], gates[1], gates[2], c);
+        h = lstm_output(gates[3], c);
+    } else if constexpr (MODE == GRU) {
+        saved[2] = vec_tanh(gru_reset(gates[0], last_a, gates[2]));
+        saved[3] = gates[2];
+        saved[4] = h;
+        h = gru_output(gates[1], saved[2], h);
+    } else {
+        h = gates[0];
+    }
+}
+
 template <Mode MODE> INLINE void advance(const vec *a, const vec *q, vec &h, vec &c, vec *saved)
 {
-    if constexpr (MODE == LSTM) {
-        UNROLL for (int gate = 0; gate < 4; gate++)
-            saved[gate] = gate == 2 ? vec_tanh(a[gate] + q[gate]) : vec_sigmoid(a[gate] + q[gate]);
-        saved[4] = c;
-        c = lstm_memory(saved[0], saved[1], saved[2], c);
-        h = lstm_output(saved[3], c);
-    } else if constexpr (MODE == GRU) {
-        saved[0] = vec_sigmoid(a[0] + q[0]);
-        saved[1] = vec_sigmoid(a[1] + q[1]);
-        saved[2] = vec_tanh(gru_reset(saved[0], a[2], q[2]));
-        saved[3] = q[2];
-        saved[4] = h;
-        h = gru_output(saved[1], saved[2], h);
-    } else {
-        h = saved[0] = MODE == RNN_TANH ? vec_tanh(a[0] + q[0]) : vec_relu(a[0] + q[0]);
-    }
+    vec gates[GATES<MODE>];
+    UNROLL for (int gate = 0; gate < GATES<MODE>; gate++)
+        gates[gate] = gate_value<MODE>(gate, a[gate], q[gate]);
+    combine<MODE>(gates, a[GATES<MODE> - 1], h, c, saved);
 }
 
 /* One unit's values in an array [entries, COUNT, units]. */
@@ -163,8 +179,25 @@ template <int COUNT> INLINE void write(float *to, const vec *from, int64_t entry
 struct Forward {
     float *y, *record, *h, *c; /* the last two are by row, and `c` starts as the initial state */
     const float *h0, *a, *r_bias;
-    int64_t y_width;
+    int64_t a_is_by_entries, y_width;
     Sequences s;
+
+    INLINE int64_t row_of_a(int64_t entry, int64_t position) const { return a_is_by_entries ? entry : position; }
+
+    INLINE void clear_padding(int row, int length, int unit) const
+    {
+        for (int64_t step = length; step < s.steps; step++)
+            y[(row * s.steps + step) * y_width + unit] = 0;
+    }
+
+    /* For a unit whose state stayed in a block until its last step. */
+    template <Mode MODE> INLINE void finish(int row, int length, int units, int unit, vec last_h, vec last_c) const
+    {
+        h[(int64_t)row * units + unit] = last_h.value;
+        if (MODE == LSTM)
+            c[(int64_t)row * units + unit] = last_c.value;
+        clear_padding(row, length, unit);
+    }
 };
 
 struct Backward {

@@ -43,9 +43,8 @@ template <int DEPTH, int COLUMNS, int EACH, int IN_REGISTERS> struct Resident {
             shared.row[k] = NOTHING;
     }
 
-    INLINE void multiply()
+    INLINE void own_chains(float (&sums)[EACH])
     {
-        float sums[EACH] = {};
         __syncthreads();
         UNROLL for (int k = 0; k < LENGTH; k += 4) {
             if (k == LAST_LENGTH && chain() == CHAINS - 1)
@@ -56,6 +55,12 @@ template <int DEPTH, int COLUMNS, int EACH, int IN_REGISTERS> struct Resident {
                 sums[i] = fmaf(x.w, w.w, fmaf(x.z, w.z, fmaf(x.y, w.y, fmaf(x.x, w.x, sums[i]))));
             }
         }
+    }
+
+    INLINE void multiply()
+    {
+        float sums[EACH] = {};
+        own_chains(sums);
         UNROLL for (int i = 0; i < EACH; i++)
             shared.results[chain()][column(i)] = sums[i];
         __syncthreads();
@@ -63,7 +68,9 @@ template <int DEPTH, int COLUMNS, int EACH, int IN_REGISTERS> struct Resident {
 
     INLINE float result(float start, int column) const
     {
-        return folded(start, &shared.results[0][column], EACH * TEAM, CHAINS);
+        UNROLL for (int chain = 0; chain < CHAINS; chain++)
+            start += shared.results[chain][column];
+        return start;
     }
 };
 
@@ -94,8 +101,9 @@ template <Mode MODE, int UNITS, int EACH, int IN_REGISTERS> struct ResidentForwa
         for (int step = 0, entry = s.entry(rank, 0); step < length; step++) {
             vec a[GATES<MODE>], q[GATES<MODE>], saved[SLOTS<MODE>];
             const int later_entries = __ldg(&s.entries_from(MIN(step + 2, length)));
+            const int64_t position = s.position(row, length, step);
             if (has_unit)
-                read<GATES<MODE>>(a, pass.a, entry, UNITS, unit);
+                read<GATES<MODE>>(a, pass.a, pass.row_of_a(entry, position), UNITS, unit);
             matrix.multiply();
             if (has_unit) {
                 vec h = shared.row[unit];
@@ -103,19 +111,14 @@ template <Mode MODE, int UNITS, int EACH, int IN_REGISTERS> struct ResidentForwa
                     q[gate] = matrix.result(biases[gate][unit], gate * UNITS + unit);
                 advance<MODE>(a, q, h, c, saved);
                 shared.row[unit] = h.value;
-                pass.y[s.position(row, length, step) * pass.y_width + unit] = h.value;
+                pass.y[position * pass.y_width + unit] = h.value;
                 if (pass.record)
                     write<SLOTS<MODE>>(pass.record, saved, entry, UNITS, unit);
             }
             entry = later_entries + rank;
         }
-        if (!has_unit)
-            return;
-        pass.h[state] = shared.row[unit];
-        if (MODE == LSTM)
-            pass.c[state] = c.value;
-        for (int64_t step = length; step < s.steps; step++)
-            pass.y[(row * s.steps + step) * pass.y_width + unit] = 0;
+        if (has_unit)
+            pass.finish<MODE>(row, length, UNITS, unit, shared.row[unit], c);
     }
 };
 

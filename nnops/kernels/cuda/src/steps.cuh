@@ -43,7 +43,7 @@ template <Mode MODE, int UNITS_> struct ForwardCells {
     {
         Cell cell = {Unit(pass.s, at, UNITS, step)};
         if (step >= 0 && step < cell.length) {
-            read<GATES<MODE>>(cell.a, pass.a, cell.entry, UNITS, cell.unit);
+            read<GATES<MODE>>(cell.a, pass.a, pass.row_of_a(cell.entry, cell.position(pass.s)), UNITS, cell.unit);
             read<GATES<MODE>>(cell.q, pass.r_bias, 0, UNITS, cell.unit);
             cell.h = ranked[at];
             cell.c = MODE == LSTM ? pass.c[cell.state] : 0;
@@ -57,8 +57,7 @@ template <Mode MODE, int UNITS_> struct ForwardCells {
         const int64_t rank = cell.rank, unit = cell.unit;
         if (cell.step < 0) {
             ranked[rank * UNITS + unit] = pass.h[cell.state] = pass.h0[cell.state];
-            for (int64_t step = cell.length; step < s.steps; step++)
-                pass.y[(cell.row * s.steps + step) * pass.y_width + unit] = 0;
+            pass.clear_padding(cell.row, cell.length, unit);
         } else if (cell.step < cell.length) {
             vec saved[SLOTS<MODE>];
             UNROLL for (int gate = 0; gate < GATES<MODE>; gate++)
