@@ -1,6 +1,7 @@
 """The `exact` engine on a CUDA GPU, against the `torch` engine, cuDNN and cuBLAS, in float32.
 
-A training step takes its batch from NumPy and returns its loss to the host.
+A training step takes its batch from NumPy and returns its loss to the host. In inference and in a
+product the data stays on the card, and each side waits for one value of the result after each call.
 """
 
 import functools
@@ -18,7 +19,11 @@ from nnops.graph import Spec, Variable
 
 DEFAULT = False
 
-ODD = (51, 77, 201, 333)
+SMALL_ODD, ODD = (29, 93, 57, 119), (51, 77, 201, 333)
+LARGE = [  # enough to keep the card busy, and to outweigh the libraries' fixed workspaces
+    models.Net("conv", (256, 64, 64, 3), (64, 128)),
+    models.Net("transformer", (32, 256, 512), (4, 512, 8, 2048)),
+]
 CALLS_PER_RUN = 10
 
 
@@ -83,14 +88,23 @@ def packed_step(mode: str, units: int, x: np.ndarray, y: np.ndarray, lengths: np
     return torch_step(nn.ModuleList([rnn, head]), forward, x, y)
 
 
-def captured(work: Call) -> Call:
+def captured(work: Callable[[], Any]) -> Call:
+    """The peer of `on_card`: one CUDA graph, which ends by copying one value to the host."""
     import torch
 
+    last, stream = torch.empty(1, pin_memory=True), torch.cuda.current_stream()
     with torch.no_grad():
         work()
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            work()
-    return lambda keep_alive=work: graph.replay()
+            y = work()
+            last.copy_(y[(-1,) * y.ndim].reshape(1), non_blocking=True)
+
+    def call(keep_alive: Any = work, value: np.ndarray = last.numpy()) -> float:  # noqa: B008
+        graph.replay()
+        stream.synchronize()
+        return value[0]
+
+    return call
 
 
 def on_card(build: Callable[..., K.Tensor], *arrays: np.ndarray) -> Call:
@@ -125,12 +139,13 @@ def inference(options: Options) -> Table:
     import torch
 
     table = Table("One layer forwards, with the input and output on the card", [])
-    for mode, size in itertools.product(("lstm", "gru"), [*gpu.SIZES[:2], ODD]):
+    for mode, size in itertools.product(("lstm", "gru"), [*gpu.SIZES[:2], SMALL_ODD, ODD]):
         x = np.random.default_rng(0).standard_normal(size[:3], np.float32)
         layer = getattr(torch.nn, mode.upper())(*size[2:], batch_first=True).cuda()
+        theirs = functools.partial(layer, torch.from_numpy(x).cuda())
         calls = {
             "nnops": on_card(lambda x, n=size[3], mode=mode: K.cudnn_rnn(x, n, mode)[0], x),
-            "captured cuDNN": captured(functools.partial(layer, torch.from_numpy(x).cuda())),
+            "captured cuDNN": captured(lambda theirs=theirs: theirs()[0]),
         }
         table.compare(f"{mode.upper()} {size}", time_calls(calls, options))
     return table
@@ -140,7 +155,7 @@ def products(options: Options) -> Table:
     import torch
 
     table = Table("A product of square matrices on the card", [])
-    for size in 1024, 4096, 3001:
+    for size in 1024, 4096, 1001, 3001:
         a, b = np.random.default_rng(0).standard_normal((2, size, size), np.float32)
         theirs = functools.partial(torch.matmul, *(torch.from_numpy(x).cuda() for x in (a, b)))
         calls = {"nnops": on_card(K.matmul, a, b), "cuBLAS": captured(theirs)}
@@ -148,23 +163,27 @@ def products(options: Options) -> Table:
     return table
 
 
-def nets(options: Options) -> Table:
+def eager_step(net: models.Net, options: Options) -> Call:
     from benchmarks import torch_models
 
+    module, x = torch_models.build(net, options.threads), net.input()
+    x = np.ascontiguousarray(x.transpose(0, 3, 1, 2)) if x.ndim == 4 else x
+    return torch_step(module, module, x, next(net.labels()))
+
+
+def nets(options: Options) -> Table:
     table = Table("A step with Adam", [], note=steps.NOTE)
-    for net in steps.MAIN + steps.ODD:
-        module, x = torch_models.build(net, options.threads), net.input()
-        x = np.ascontiguousarray(x.transpose(0, 3, 1, 2)) if x.ndim == 4 else x
-        calls = {
-            "nnops": models.adam_step(net, "exact"),
-            "eager PyTorch": torch_step(module, module, x, next(net.labels())),
-        }
+    for net in steps.MAIN + steps.ODD + LARGE:
+        calls = {"nnops": models.adam_step(net, "exact"), "eager PyTorch": eager_step(net, options)}
         table.compare(net.label, time_calls(calls, options))
     return table
 
 
 def memory(options: Options) -> Table:
+    """Ours is all that the card loses to a step. PyTorch's is the most that its allocator held."""
     import torch
+
+    table = Table("Memory for a training step", ["MiB", "nnops", "PyTorch", "ratio"])
 
     def in_use() -> int:
         gc.collect()
@@ -172,15 +191,19 @@ def memory(options: Options) -> Table:
         free, total = torch.cuda.mem_get_info()
         return total - free
 
-    table = Table("Memory for a step of a 2-layer RNN", ["MiB", "nnops", "PyTorch", "ratio"])
-    for mode, size in itertools.product(("lstm", "gru"), gpu.SIZES):
-        arrays = np.ones(size[:3], np.float32), np.zeros(size[0], np.int64)
-        theirs, before = gpu.peak_memory(gpu.eager_step, mode, size[3], *arrays), in_use()
-        (step := rnn_step(mode, size[3], "exact", *arrays))()
+    def add(label: str, theirs: int, make: Callable[..., Call], *case: Any) -> None:
+        before = in_use()
+        (step := make(*case))()
         ours = in_use() - before
         del step
-        cells = f"{ours >> 20:,}", f"{theirs >> 20:,}", harness.factor(ours / theirs)
-        table.add(f"{mode.upper()} {size}", *cells)
+        table.add(label, f"{ours >> 20:,}", f"{theirs >> 20:,}", harness.factor(ours / theirs))
+
+    for mode, size in itertools.product(("lstm", "gru"), [*gpu.SIZES, ODD]):
+        arrays = np.ones(size[:3], np.float32), np.zeros(size[0], np.int64)
+        theirs = gpu.peak_memory(gpu.eager_step, mode, size[3], *arrays)
+        add(f"{mode.upper()} {size}", theirs, rnn_step, mode, size[3], "exact", *arrays)
+    for net in steps.MAIN + steps.ODD + LARGE:
+        add(net.label, gpu.peak_memory(eager_step, net, options), models.adam_step, net, "exact")
     return table
 
 
