@@ -13,6 +13,7 @@ from nnops.graph.traversal import leaves, post_order
 
 Config = dict[str, Any]
 
+DIRECTION = re.compile(r"(?:^|/)(forward|backward)_[^/]*")
 _WORD_BREAK = r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])"
 
 
@@ -49,12 +50,26 @@ class Place:
     def members(self, attribute: str, layers: list[Config]) -> Iterator[tuple[Config, "Place"]]:
         counts: Counter[str] = Counter()
         for layer in layers:
-            key = re.sub(_WORD_BREAK, "_", layer["class_name"]).lower()
+            key = snake_case(layer["class_name"])
             counts[key] += 1
             key += f"_{counts[key] - 1}" if counts[key] > 1 else ""
             names = self.names if attribute == "cells" else (*self.names, layer_name(layer))
             frozen = self.frozen or not layer["config"].get("trainable", True)
             yield layer, Place(names, (*self.keys, attribute, key), frozen)
+
+    def could_be_named(self, scope: str) -> bool:
+        """Whether the variables of the layer here might have this scope in a Keras 2 file."""
+        ways = DIRECTION.findall(scope)[-1:]
+        sides = [key.removesuffix("_layer") for key in self.keys if key.endswith("ward_layer")]
+        if ways and sides and ways != sides[-1:]:
+            return False
+        # TensorFlow numbers a scope whose name is taken.
+        name = rf"(^|/){re.escape(self.names[-1])}(_\d+)*(/|$)"
+        return len(self.names) == 1 or bool(re.search(name, scope))
+
+
+def snake_case(name: str) -> str:
+    return re.sub(_WORD_BREAK, "_", name).lower()
 
 
 def built_in_class(layer: Config) -> str | None:
@@ -69,6 +84,17 @@ def layer_name(layer: Config) -> str:
 
 def tensors_in(value: object) -> list[TensorRef]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, TensorRef)]
+
+
+def both_directions(bidirectional: Config, place: Place) -> list[tuple[Config, Place]]:
+    """The two layers of a `Bidirectional`. Its config may leave the second one implied."""
+    forward = bidirectional["layer"]
+    mirrored = forward["config"] | {"go_backwards": not forward["config"].get("go_backwards")}
+    backward = bidirectional.get("backward_layer") or {**forward, "config": mirrored}
+    return [
+        (forward, place.attribute("forward_layer")),
+        (backward, place.attribute("backward_layer")),
+    ]
 
 
 def calls_in(model: Config) -> tuple[list[TensorRef], list[Call], list[TensorRef]]:
@@ -89,6 +115,8 @@ def calls_in(model: Config) -> tuple[list[TensorRef], list[Call], list[TensorRef
             return {key: parse(value[key], is_output) for key in sorted(value)}
         if not isinstance(value, list | tuple):
             return value
+        if _is_reference(value) and value[0] == "_CONSTANT_VALUE":
+            return parse(value[2])
         if not _is_reference(value) or value[0] not in layers:
             return [parse(item, is_output) for item in value]
         name, call, output = value[:3]

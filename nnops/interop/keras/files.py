@@ -4,9 +4,10 @@ import io
 import json
 import math
 import zipfile
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count, takewhile
 from pathlib import Path
@@ -16,13 +17,14 @@ from typing import IO, TYPE_CHECKING, Any
 import numpy as np
 
 from nnops.errors import IncompatibleWeightsError, import_optional
-from nnops.interop.arrays import Arrays, Budget, LazyArray, oversized
+from nnops.interop.arrays import Arrays, Budget, LazyArray, natural_order, oversized
 from nnops.interop.keras.config import Config
 
 if TYPE_CHECKING:
     from h5py import Dataset
 
 MEMBERS = "config.json", "model.weights.h5"  # of a `.keras` file, zipped or not
+_METADATA = "metadata.json"
 # Deflate, shuffle, Fletcher-32, szip and LZF are built in. Any other makes HDF5 load a plugin.
 _BUILT_IN_FILTERS = {1, 2, 3, 4, 32000}
 
@@ -34,6 +36,7 @@ class KerasFile:
     groups: dict[str, Mapping[str, Any]]
     arrays: Arrays = field(default_factory=dict)
     config: Config | None = None  # the model's, unless the file has only weights
+    metadata: bytes | None = None  # of a `.keras` file
 
     def text(self, group: str, attribute: str) -> str | None:
         value = self.groups.get(group, {}).get(attribute)
@@ -46,6 +49,33 @@ class KerasFile:
         chunks = [attribute] if attribute in attributes else numbered
         return [_decode(name) for chunk in chunks for name in attributes[chunk]]
 
+    @property
+    def version(self) -> str:
+        """Of the Keras that wrote it, or empty."""
+        if self.metadata is not None:
+            return str(json.loads(self.metadata).get("keras_version", ""))
+        return self.text("model_weights", "keras_version") or self.text("", "keras_version") or ""
+
+    def by_layer(self) -> dict[str, list[LazyArray]] | None:
+        """Each top-level layer's arrays under their own names, if it has the layout of Keras 2."""
+        root = next((at for at in ("model_weights", "") if self.names(at, "layer_names")), None)
+        if root is None:
+            return None
+        layers = {}
+        for name in self.names(root, "layer_names"):
+            group = f"{root}/{name}".lstrip("/")
+            own = self.names(group, "weight_names")
+            layers[name] = [replace(self.arrays[f"{group}/{key}"], name=key) for key in own]
+        return layers
+
+    def by_owner(self) -> dict[str, list[LazyArray]]:
+        """In the layout of Keras 3, the arrays of each layer in order, by the path to it."""
+        found = defaultdict(list)
+        for name in sorted(self.arrays, key=natural_order):
+            owner = name.rpartition("/vars/")[0].replace("_layer_checkpoint_dependencies", "layers")
+            found[owner].append(self.arrays[name])
+        return dict(found)
+
 
 def import_h5py() -> ModuleType:
     return import_optional("h5py", "A Keras file", "hdf5")
@@ -54,19 +84,22 @@ def import_h5py() -> ModuleType:
 @contextmanager
 def open_file(path: Path, zipped: bool) -> Iterator[KerasFile]:
     """An HDF5 file of any version of Keras, or a `.keras` file or folder."""
-    h5py, config = import_h5py(), None
+    h5py, config, metadata = import_h5py(), None, None
     if path.is_dir():
+        metadata = (path / _METADATA).read_bytes() if (path / _METADATA).is_file() else None
         config, path = (path / MEMBERS[0]).read_bytes(), path / MEMBERS[1]
     source: Path | IO[bytes] = path
     budget = Budget(path.stat().st_size)
     if zipped:
         with zipfile.ZipFile(path) as archive:
             config, weights = (_unzip(archive, name, budget) for name in MEMBERS)
+            if _METADATA in archive.namelist():
+                metadata = _unzip(archive, _METADATA, budget)
         source = io.BytesIO(weights)
     with h5py.File(source, "r") as file:
         links: dict[str, int] = {}
         file.id.links.visit(lambda name, info: links.update({name.decode(): info.type}), info=True)
-        content = KerasFile({"": file.attrs})
+        content = KerasFile({"": file.attrs}, metadata=metadata)
         text = content.text("", "model_config") or None if config is None else config
         content.config = None if text is None else json.loads(text)
         for name, kind in links.items():

@@ -2,6 +2,7 @@
 
 import importlib
 import warnings
+from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -15,16 +16,20 @@ if TYPE_CHECKING:
     from keras import Layer
 
 
-def live_config(layer: "Layer", entry: Config | None = None) -> Config:
-    """`entry`, the config that a model has for `layer`, completed. Each layer is under "live"."""
+def live_config(layer: "Layer", entry: Config | None = None, traces: bool = True) -> Config:
+    """`entry`, the config that a model has for `layer`, completed. Each layer is under "live".
+
+    With `traces`, a custom layer that holds RNNs is replaced by the calls that it makes.
+    """
+    inside = partial(live_config, traces=traces)
     kind, is_built_in = type(layer), _is_built_in(type(layer))
     entry = {**(entry or {}), "class_name": kind.__name__, "module": kind.__module__}
-    if not is_built_in and (traced := _traced(layer)) is not None:
-        return live_config(traced, entry)
+    if traces and not is_built_in and (traced := _traced(layer)) is not None:
+        return inside(traced, entry)
     # A Sequential's config lists a repeated layer once. Keras 2 has a graph of it, and 3 a list.
     if is_built_in and getattr(layer, "_graph_initialized", False):
-        graph = _keras_of(layer).Model(layer.inputs, layer.outputs, name=layer.name)
-        return live_config(graph, entry)
+        graph = keras_of(layer).Model(layer.inputs, layer.outputs, name=layer.name)
+        return inside(graph, entry)
     try:
         config = layer.get_config() if is_built_in or _is_recurrent(layer) else {}
     except (TypeError, NotImplementedError) as error:
@@ -42,17 +47,16 @@ def live_config(layer: "Layer", entry: Config | None = None) -> Config:
         if kind.__name__ == "Sequential" and hasattr(layer, "_layers"):
             names = [child.name for child in layer._layers if child.name in entries]
         config["layers"] = [
-            live_config(live[name], entries[name]) if name in live else entries[name]
-            for name in names
+            inside(live[name], entries[name]) if name in live else entries[name] for name in names
         ]
     if "layer" in config:
-        config["layer"] = live_config(getattr(layer, "forward_layer", None) or layer.layer)
+        config["layer"] = inside(getattr(layer, "forward_layer", None) or layer.layer)
     if "cells" in config:
-        config["cells"] = list(map(live_config, layer.cells))
+        config["cells"] = list(map(inside, layer.cells))
     if "cell" in config:
-        config["cell"] = live_config(layer.cell)
+        config["cell"] = inside(layer.cell)
     if hasattr(layer, "backward_layer"):
-        config["backward_layer"] = live_config(layer.backward_layer)
+        config["backward_layer"] = inside(layer.backward_layer)
     return {**entry, "config": config, "live": layer}
 
 
@@ -68,7 +72,7 @@ def _is_built_in(definition: object) -> bool:
     return definition.__module__.startswith(("keras.", "tf_keras.", "tensorflow."))
 
 
-def _keras_of(layer: "Layer") -> ModuleType:
+def keras_of(layer: "Layer") -> ModuleType:
     package = next(filter(_is_built_in, type(layer).__mro__)).__module__.partition(".")[0]
     return importlib.import_module("tensorflow.keras" if package == "tensorflow" else package)
 
@@ -77,7 +81,7 @@ def _traced(layer: "Layer") -> "Layer | None":
     """A functional model of the calls that a custom layer makes, if it has RNNs and allows it."""
     if not any(map(_is_recurrent, layer._flatten_layers(include_self=False))):
         return None
-    keras = _keras_of(layer)
+    keras = keras_of(layer)
     try:
         (shapes,) = layer.get_build_config().values()
         shapes = shapes.values() if isinstance(shapes, dict) else [shapes]

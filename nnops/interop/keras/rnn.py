@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from nnops.errors import IncompatibleWeightsError
 from nnops.interop.arrays import Arrays, LazyArray, from_mapping, natural_order
-from nnops.interop.keras.config import Place
+from nnops.interop.keras.config import DIRECTION, Place
 from nnops.interop.keras.files import KerasFile
 from nnops.interop.keras.live import children, live_config
 from nnops.interop.keras.rnn_calls import CellSpec, ModelSpec
@@ -20,7 +20,6 @@ from nnops.interop.rnn import Candidate, HintError, Hints, refuse
 if TYPE_CHECKING:
     from keras import Layer
 
-_DIRECTION = re.compile(r"(?:^|/)(forward|backward)_[^/]*")
 _CELL_SCOPE = re.compile(r"/(cell|(lstm|gru|simple_rnn)_cell(_\d+)?)$")
 _PLAIN_CELL = re.compile(r"(lstm|gru|simple_rnn)_cell(_\d+)?")
 _PASSES_THROUGH = re.compile(r"(spatial_|gaussian_|alpha_)?dropout|gaussian_noise|input|identity")
@@ -31,9 +30,8 @@ _KERAS_1_MATRIX = re.compile(r"(.+)_U(?:_[ifcozrh])(?::0)?")
 
 
 def find_in_file(file: KerasFile, hints: Hints) -> list[Candidate]:
-    for root in ("model_weights", ""):
-        if file.names(root, "layer_names"):
-            return _find_in_keras2(file, root, hints)
+    if (layers := file.by_layer()) is not None:
+        return _find_in_keras2(file, layers, hints)
     if "nb_layers" in file.groups[""]:  # from before layers had names
         raise IncompatibleWeightsError("it is from Keras 1 or earlier, whose weights are not read")
     return _find_in_keras3(file, hints)
@@ -76,10 +74,7 @@ def find_in_layer(root: "Layer", hints: Hints, scope: str = "") -> list[Candidat
 
 
 def _find_in_keras3(file: KerasFile, hints: Hints) -> list[Candidate]:
-    variables: dict[str, CellArrays] = defaultdict(list)
-    for name in sorted(file.arrays, key=natural_order):
-        owner = name.rpartition("/vars/")[0].replace("_layer_checkpoint_dependencies", "layers")
-        variables[owner].append(file.arrays[name])
+    variables = file.by_owner()
     cells = {
         path: arrays
         for path, arrays in variables.items()
@@ -124,14 +119,11 @@ def _find_in_keras3(file: KerasFile, hints: Hints) -> list[Candidate]:
     return found
 
 
-def _find_in_keras2(file: KerasFile, root: str, hints: Hints) -> list[Candidate]:
-    layers: dict[str, list[LazyArray]] = {}
-    for name in file.names(root, "layer_names"):
-        group = f"{root}/{name}".lstrip("/")
-        own = file.names(group, "weight_names")
-        layers[name] = [replace(file.arrays[f"{group}/{weight}"], name=weight) for weight in own]
+def _find_in_keras2(
+    file: KerasFile, layers: dict[str, list[LazyArray]], hints: Hints
+) -> list[Candidate]:
     names = [array.name for weights in layers.values() for array in weights]
-    version, found = file.text(root, "keras_version") or file.text("", "keras_version") or "", []
+    version, found = file.version, []
     # Keras 1 gives no version in a file of weights, but calls its recurrent matrices `U`.
     has_old_names = any(re.search(r"_U(_[ifcozrh])?(:0)?$", name) for name in names)
     if version.startswith("1.") or (has_old_names and not version):
@@ -201,25 +193,15 @@ def _match_cells(specs: list[CellSpec], cells: dict[str, CellArrays]) -> dict[Pl
         return {}
     specs = sorted(specs, key=lambda spec: spec.place.frozen)
     scopes = dict(zip((spec.place for spec in specs), cells, strict=True))
-    if not all(_could_be_scope_of(place, scope) for place, scope in scopes.items()):
+    if not all(place.could_be_named(scope) for place, scope in scopes.items()):
         named: dict[Place, str] = {}
         # Longest names first, since `gru` would take the scope `gru_1` too.
         for place in sorted(scopes, key=lambda place: -len(place.names[-1])):
             free = (scope for scope in cells if scope not in named.values())
-            if fitting := [scope for scope in free if _could_be_scope_of(place, scope)]:
+            if fitting := [scope for scope in free if place.could_be_named(scope)]:
                 named[place] = fitting[0]
         scopes = named if len(named) == len(scopes) else scopes  # a layer may have been renamed
     return {place: cells[scope] for place, scope in scopes.items()}
-
-
-def _could_be_scope_of(place: Place, scope: str) -> bool:
-    ways = _DIRECTION.findall(scope)[-1:]
-    sides = [key.removesuffix("_layer") for key in place.keys if key.endswith("ward_layer")]
-    if ways and sides and ways != sides[-1:]:
-        return False
-    # TensorFlow numbers a scope whose name is taken.
-    name = rf"(^|/){re.escape(place.names[-1])}(_\d+)*(/|$)"
-    return len(place.names) == 1 or bool(re.search(name, scope))
 
 
 def _find_by_scope(
@@ -263,7 +245,7 @@ def _scope(variable: str) -> str:
 
 def _layer_of(scope: str) -> tuple[str, bool]:
     """The name of the layer that owns the cell at `scope`, and whether that runs backwards."""
-    directions = list(_DIRECTION.finditer(scope))
+    directions = list(DIRECTION.finditer(scope))
     if re.search(r"(/|stacked_rnn_)cells(_\d+)?/", scope):  # each is a layer by itself
         return scope, False
     if directions and (directions[-1].start() or directions[-1][0].endswith("_layer")):

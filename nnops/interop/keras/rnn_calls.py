@@ -8,6 +8,7 @@ from nnops.interop.keras.config import (
     Config,
     Place,
     TensorRef,
+    both_directions,
     built_in_class,
     calls_in,
     layer_name,
@@ -105,15 +106,7 @@ class ModelSpec:
             return self._visit(config["layer"], place.attribute("layer"), inputs, arguments)
         flow = _Flow(inputs[0].output_of if inputs else None, _upstream(inputs))
         if kind == "Bidirectional":
-            forward = config["layer"]
-            mirrored = forward["config"] | {
-                "go_backwards": not forward["config"].get("go_backwards")
-            }
-            backward = config.get("backward_layer") or {**forward, "config": mirrored}
-            directions = [
-                _direction(forward, place.attribute("forward_layer")),
-                _direction(backward, place.attribute("backward_layer")),
-            ]
+            directions = [_direction(*way) for way in both_directions(config, place)]
         elif "go_backwards" in config and {"units", "cell", "filters", "output_dim"} & set(config):
             directions = [_direction(layer, place)]
         elif kind in MODES:  # a bare cell

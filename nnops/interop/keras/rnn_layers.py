@@ -71,7 +71,7 @@ def _read_layer(layer: LayerSpec, arrays_of: Callable[[CellSpec], CellArrays]) -
                 f"the config calls for {expected} arrays and {config['units']} units, but the "
                 f"weights have shapes {[array.shape for array in arrays]}"
             )
-        cells.append(_decode(mode, arrays))
+        cells.append(decode(mode, arrays))
     config = layer.directions[0][0]
     doubts = {
         _COMPUTED_STATE: layer.arguments.has_computed_state,
@@ -149,7 +149,7 @@ def without_config(
         assumed.append(RUNS_FORWARDS)
     if hints.bidirectional is None and len(directions) == 2 and "bidirectional" not in name:
         assumed.append(f"bidirectional=True: {name!r} is a Bidirectional, not two separate layers")
-    cells = [_decode(mode, arrays) for arrays in directions]
+    cells = [decode(mode, arrays) for arrays in directions]
     return RNNStack(mode, [cells], records_merge=False).assuming(*assumed)
 
 
@@ -158,7 +158,8 @@ def _is_cudnn_layer(arrays: CellArrays) -> bool:
     return len(arrays) == 3 and arrays[2].shape == (2 * arrays[1].shape[-1],)
 
 
-def _decode(mode: str, arrays: CellArrays) -> Cell:
+def decode(mode: str, arrays: CellArrays) -> Cell:
+    """The arrays of a plain layer or of a CuDNN one, in cuDNN's form."""
     framework = "keras_cudnn" if _is_cudnn_layer(arrays) else "keras"
     return layout(framework, mode).decode(*(array.read() for array in arrays))
 

@@ -1,0 +1,110 @@
+"""A whole Keras 2 or 3 model as a `Model`. Its config is read as data, and Keras is not run."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nnops import backend as K
+from nnops.errors import ArgumentError, DTypeError, IncompatibleWeightsError
+from nnops.files import as_path
+from nnops.graph import Tensor
+from nnops.graph.traversal import leaves
+from nnops.interop.keras.config import Config, Place, layer_name
+from nnops.interop.keras.layers.base import Layer, Source, Value
+from nnops.interop.keras.layers.containers import Functional, Graph, Sequential, invoke
+from nnops.interop.keras.reader import Reader, listing
+from nnops.interop.keras.saved import open_model
+from nnops.interop.keras.settings import Count, conforms, dtype_name, plain
+from nnops.interop.keras.weights import take_file_weights, take_live_weights
+from nnops.interop.rnn.stack import ConversionWarning
+from nnops.ops import Model
+
+Shapes = Mapping[str, Sequence[int | None]]
+
+
+def import_keras(
+    source: Any,
+    *,
+    weights: str | os.PathLike[str] | None = None,
+    input_shapes: Shapes | None = None,
+) -> Model:
+    """The model in a `.keras` or `.h5` file, in a `.json` with its `weights`, or a live one."""
+    is_live = not isinstance(source, str | os.PathLike)
+    apart = None if weights is None else as_path(weights)
+    with open_model(source if is_live else as_path(source), apart) as saved:
+        reader = Reader(Source(saved.version, is_theano=saved.backend == "theano"))
+        root = reader.layer(saved.config, Place())
+        if reader.problems:
+            raise IncompatibleWeightsError(
+                f"these parts have no equivalent:{listing(reader.problems)}"
+            )
+        if is_live:
+            take_live_weights(root)
+        elif saved.weights is not None:
+            take_file_weights(root, saved.weights)
+        elif any(layer.variables() for layer in root.walk()):
+            raise IncompatibleWeightsError("it is a config alone. Pass its weights as weights=")
+        inputs = _placeholders(root, saved.config, dict(input_shapes or {}))
+        values = list(map(Value, inputs))
+        results = root.forward(*values) if isinstance(root, Graph) else invoke(root, values, {})
+    outputs = [value.tensor for value in leaves(results)]
+    model = Model(_layout(root, inputs), outputs if outputs[1:] else outputs[0], root.site.name)
+    if root.site.place.frozen:
+        model.trainable = False
+    if reader.notes:
+        message = f"{root.site.name} was imported with these changes:{listing(reader.notes)}"
+        warnings.warn(message, ConversionWarning, stacklevel=3)
+    return model
+
+
+def _layout(root: Layer, inputs: list[Tensor]) -> Any:
+    """The inputs as the model takes them: a dict if Keras's does, whose keys it sorts."""
+    if isinstance(root, Functional) and isinstance(keys := root.input_layers, dict):
+        return dict(zip(sorted(keys), inputs, strict=True)) if len(keys) == len(inputs) else inputs
+    return inputs if inputs[1:] else inputs[0]
+
+
+def _placeholders(root: Layer, entry: Config, given: dict[str, Any]) -> list[Tensor]:
+    entries = root.input_entries() if isinstance(root, Graph) else [entry]
+    if not entries:
+        raise IncompatibleWeightsError("it has no layers")
+    names = [layer_name(e) if e["class_name"] == "InputLayer" else "input" for e in entries]
+    if len(names) == len(given) == 1:  # Whatever its name, there is one input that it can mean.
+        given = dict(zip(names, given.values(), strict=True))
+    if unknown := given.keys() - set(names):
+        raise ArgumentError(f"input_shapes names {sorted(unknown)}, but the inputs are {names}")
+    built = root.build_input_shape if isinstance(root, Sequential) else None
+    built = built or _built_shape(entry)
+    return [
+        _placeholder(name, own["config"], own["class_name"], given.get(name), built)
+        for name, own in zip(names, entries, strict=True)
+    ]
+
+
+def _built_shape(entry: Config) -> Any:
+    live = entry.get("live")
+    config = live.get_build_config() if hasattr(live, "get_build_config") else None
+    return (config or entry.get("build_config") or {}).get("input_shape")
+
+
+def _placeholder(name: str, config: Config, kind: str, given: Any, built: Any) -> Tensor:
+    stored = plain(config.get("batch_shape") or config.get("batch_input_shape") or built)
+    if given is None and not stored:
+        raise IncompatibleWeightsError(
+            f"it does not tell its input's shape. Pass input_shapes={{{name!r}: (None, ...)}}"
+        )
+    # Keras itself takes any number of rows, whatever the config says.
+    shape = [None, *list(stored)[1:]] if given is None else plain(given)
+    if not conforms(shape, list[Count | None]) or not 0 < len(shape) <= 32:
+        error = IncompatibleWeightsError if given is None else ArgumentError
+        raise error(f"the input {name!r} needs a shape of positive sizes or None, got {shape!r}")
+    dtype = dtype_name(config.get("input_dtype") or config.get("dtype")) or "float32"
+    if "float16" in dtype or (kind != "InputLayer" and "_from_" in dtype):
+        dtype = "float32"
+    try:
+        return K.placeholder(shape, dtype, name)
+    except DTypeError:
+        raise IncompatibleWeightsError(
+            f"its input {name!r} is of {dtype}, which nnops lacks"
+        ) from None
