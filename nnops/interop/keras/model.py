@@ -12,7 +12,7 @@ from nnops.graph import Tensor
 from nnops.graph.traversal import leaves
 from nnops.interop.keras.config import Config, Place, layer_name
 from nnops.interop.keras.layers.base import Layer, Source, Value
-from nnops.interop.keras.layers.containers import Functional, Graph, Sequential, invoke
+from nnops.interop.keras.layers.containers import Graph, Sequential, invoke
 from nnops.interop.keras.reader import Reader, listing
 from nnops.interop.keras.saved import open_model
 from nnops.interop.keras.settings import Count, conforms, dtype_name, plain
@@ -49,20 +49,15 @@ def import_keras(
         values = list(map(Value, inputs))
         results = root.forward(*values) if isinstance(root, Graph) else invoke(root, values, {})
     outputs = [value.tensor for value in leaves(results)]
-    model = Model(_layout(root, inputs), outputs if outputs[1:] else outputs[0], root.site.name)
+    model = Model(
+        inputs if inputs[1:] else inputs[0], outputs if outputs[1:] else outputs[0], root.site.name
+    )
     if root.site.place.frozen:
         model.trainable = False
     if reader.notes:
         message = f"{root.site.name} was imported with these changes:{listing(reader.notes)}"
         warnings.warn(message, ConversionWarning, stacklevel=3)
     return model
-
-
-def _layout(root: Layer, inputs: list[Tensor]) -> Any:
-    """The inputs as the model takes them: a dict if Keras's does, whose keys it sorts."""
-    if isinstance(root, Functional) and isinstance(keys := root.input_layers, dict):
-        return dict(zip(sorted(keys), inputs, strict=True)) if len(keys) == len(inputs) else inputs
-    return inputs if inputs[1:] else inputs[0]
 
 
 def _placeholders(root: Layer, entry: Config, given: dict[str, Any]) -> list[Tensor]:

@@ -10,7 +10,7 @@ from nnops import backend as K
 from nnops.errors import IncompatibleWeightsError
 from nnops.graph import Tensor
 from nnops.interop.keras.config import Config, Place, built_in_class, layer_name
-from nnops.interop.keras.layers import functions, operations
+from nnops.interop.keras.layers import functions, operations, raw_operations
 from nnops.interop.keras.layers.activations import Function
 from nnops.interop.keras.layers.base import LAYERS, Layer, Penalty, Site, Source, anonymous
 from nnops.interop.keras.layers.operations import Operation
@@ -75,7 +75,6 @@ class Reader:
             entry = entry | {"config": (config := {"layers": config})}
         place = replace(place, frozen=place.frozen or not config.get("trainable", True))
         site = Site(layer_name(entry) or kind, kind, place, self.source, live=entry.get("live"))
-        is_operation = self.source.is_keras3 and not {"trainable", "layers"} & config.keys()
         if built_in_class(entry) is None:
             return self._unknown(site, "it is a custom class, whose code is not in the config")
         if kind == "Lambda":
@@ -84,9 +83,14 @@ class Reader:
             symbol = str(config["function"])
             compute = operations.tensorflow_operation(symbol)
             return self._operation(site, compute, {}, f"tf.{symbol}")
-        if is_operation and kind != "InputLayer":
+        if kind == "TensorFlowOpLayer":
+            name, compute, attributes, constants = raw_operations.read_node(config)
+            return self._operation(site, compute, attributes, name, plain(constants))
+        # Some operations have a layer's class name, such as `Add`, but none can be trainable.
+        compute = operations.keras3_operation(kind)
+        if self.source.is_keras3 and "trainable" not in config and (compute or kind not in LAYERS):
             own = {key: plain(config[key]) for key in config if key not in ("name", "mask")}
-            return self._operation(site, operations.keras3_operation(kind), own, kind)
+            return self._operation(site, compute, own, kind)
         if kind not in LAYERS:
             return self._unknown(site, "it is a custom layer, or one that is not supported")
         if kind == "Model" and "layers" not in config:
@@ -106,13 +110,18 @@ class Reader:
         return _Unknown(site=site)
 
     def _operation(
-        self, site: Site, compute: Callable[..., Any] | None, settings: Config, label: str
+        self,
+        site: Site,
+        compute: Callable[..., Any] | None,
+        settings: Config,
+        label: str,
+        constants: dict[int, Any] | None = None,
     ) -> Layer:
         if compute is None:
             return self._unknown(site, f"the operation {label} is not supported")
         if isinstance(settings.get("dtype"), dict):  # a policy, which some versions give to each
             del settings["dtype"]
-        return Operation(site=site, compute=compute, settings=settings)
+        return Operation(site=site, compute=compute, settings=settings, constants=constants or {})
 
     def _read_dtype(self, site: Site, policy: object) -> None:
         name = dtype_name(policy)

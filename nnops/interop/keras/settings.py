@@ -29,7 +29,7 @@ def plain(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     kind, content = value.get("class_name"), value.get("config", value.get("items"))
-    if kind in ("__tuple__", "__numpy__", "__tensor__", "__slice__"):
+    if kind in ("__tuple__", "__numpy__", "__tensor__", "__slice__", "TensorShape"):
         return plain(content.get("value", content) if isinstance(content, dict) else content)
     if kind == "__ellipsis__":
         return ...

@@ -77,7 +77,14 @@ def _take_by_path(model: Layer, owners: dict[str, list[LazyArray]]) -> None:
     """A Keras 3 file has each layer's arrays under the attributes that lead to it."""
     # Versions differ in which of those attributes are private.
     left = {re.sub("(^|/)_", r"\1", path): arrays for path, arrays in owners.items()}
+    seen: dict[tuple[str, str], Layer] = {}
     for layer in model.walk():
+        # A layer that is in several models is saved once, and `to_json` does not mark it.
+        twin = seen.setdefault((layer.site.name, layer.site.kind), layer)
+        prefix = "/".join(layer.site.place.keys) + "/"
+        if twin.arrays and not any(f"{path}/".startswith(prefix) for path in left):
+            layer.share_with(twin)
+            continue
         by_attribute = defaultdict(list)
         for name in layer.variables():
             by_attribute[name.rpartition("/")[0]].append(name)

@@ -182,6 +182,9 @@ class Layer(_Declared):
             self._made[key] = make()
         return self._made[key]
 
+    def share_with(self, twin: "Layer") -> None:
+        self.arrays, self._made = twin.arrays, twin._made
+
     def function(self, func: Callable[..., Any]) -> Lambda:
         return Lambda(anonymous(func), self.site.name)
 

@@ -136,7 +136,8 @@ class Functional(Graph):
             not self.is_keras3
         ):  # It stores the first argument alone: a tensor in a list, or several.
             is_wrapped = isinstance(args, list) and len(args) == 1
-            args = args if is_wrapped and not isinstance(layer, Operation) else [args]
+            is_whole = is_wrapped and not isinstance(layer, Operation)
+            args = args if is_whole or layer.site.kind == "TensorFlowOpLayer" else [args]
         elif kwargs.get("training") is False and layer.records_training:
             del kwargs["training"]
         if not args and "inputs" in kwargs:

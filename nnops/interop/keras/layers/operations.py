@@ -26,6 +26,7 @@ class Operation(Layer):
 
     compute: Function
     settings: Config  # the arguments that Keras 3 keeps in the config
+    constants: dict[int, Any]  # the inputs that a `TensorFlowOpLayer` keeps there, by position
 
     def arguments(self, args: list[Any], kwargs: Config) -> inspect.BoundArguments:
         """The call in the terms of `compute`. Raises `TypeError` if it has an unknown argument."""
@@ -33,12 +34,17 @@ class Operation(Layer):
         known = {
             key if key in signature.parameters else _ALIASES.get(key, key): value
             for key, value in given.items()
-            if key not in _WITHOUT_EFFECT and (value is not None or key == "axis")
+            if key not in _WITHOUT_EFFECT
+            and (value is not None or key == "axis")
+            and (key not in _OPTIONAL or value)
         }
         if "dtype" in known:
             known["dtype"] = dtype_name(known["dtype"])
         if "equation" in known:
             args = [known.pop("equation"), *args]
+        args = list(args)
+        for position in sorted(self.constants):
+            args.insert(position, self.constants[position])
         return signature.bind(*args, **known)
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
@@ -122,6 +128,10 @@ def _pad(x: Tensor, pad_width: Any, mode: str = "constant", constant_values: flo
     return K.pad(x, pad_width, mode.lower(), constant_values)
 
 
+def _power(x1: Any, x2: Any) -> Tensor:
+    return K.power(x1, x2)
+
+
 def _divide_no_nan(x1: Any, x2: Any) -> Tensor:
     is_zero = K.equal(x2, 0)
     return K.where(is_zero, 0.0, K.divide(x1, K.where(is_zero, 1.0, x2)))
@@ -148,11 +158,11 @@ def _softmax_along(function: Function) -> Function:
 # Where Keras, TensorFlow and nnops have one name and one meaning, as NumPy has.
 _SAME = (
     "abs negative sign floor ceil round square sqrt rsqrt exp expm1 log log1p log2 log10 sin cos "
-    "erf divide mod power maximum minimum equal not_equal less less_equal greater greater_equal "
+    "erf divide mod maximum minimum equal not_equal less less_equal greater greater_equal "
     "logical_and logical_or logical_xor logical_not isnan isinf isfinite matmul dot sum prod mean "
     "var std max min any all argmax argmin cumsum logsumexp expand_dims squeeze swapaxes moveaxis "
     "flip broadcast_to repeat take take_along_axis zeros_like ones_like stop_gradient identity "
-    "einsum tril triu"
+    "tril triu"
 )
 _SHARED: dict[str, Function] = {
     **functions.ACTIVATIONS,
@@ -162,6 +172,8 @@ _SHARED: dict[str, Function] = {
     "multiply": _on_sizes(operator.mul, K.multiply),
     "floor_divide": _on_sizes(operator.floordiv, K.floor_divide),
     "divide_no_nan": _divide_no_nan,
+    "power": _power,
+    "einsum": lambda equation, *operands: K.einsum(equation, *operands),
     "reciprocal": lambda x: K.divide(1.0, x),
     "where": lambda condition, x1, x2: K.where(condition, x1, x2),
     "clip": lambda x, x_min=None, x_max=None: K.clip(x, x_min, x_max),
@@ -197,7 +209,7 @@ _KERAS_3: dict[str, Function] = {
     "ravel": lambda x: K.flatten(x),
 }
 _REDUCTIONS = "sum prod mean std max min any all logsumexp"
-_TENSORFLOW: dict[str, Function] = {
+TENSORFLOW: dict[str, Function] = {
     **_SHARED,
     **{f"reduce_{name}": _SHARED[name] for name in _REDUCTIONS.split()},
     "reduce_variance": K.var,
@@ -206,7 +218,7 @@ _TENSORFLOW: dict[str, Function] = {
     "realdiv": K.divide,
     "floordiv": _SHARED["floor_divide"],
     "floormod": K.mod,
-    "pow": K.power,
+    "pow": _power,
     "eq": K.equal,
     "ne": K.not_equal,
     "is_nan": K.isnan,
@@ -238,7 +250,7 @@ _TENSORFLOW: dict[str, Function] = {
     "fill": lambda dims, value: K.full(dims, value),
     "sequence_mask": lambda x, maxlen, dtype="bool": K.cast(K.sequence_mask(x, maxlen), dtype),
 }
-_TENSORFLOW_SCOPES = ("", "math", "nn", "linalg", "__operators__", "compat.v1", "compat.v1.nn")
+_SCOPES = ("", "math", "nn", "linalg", "__operators__", "compat.v1", "compat.v1.nn")
 # Other names of arguments, by the name that the functions above give them.
 _ALIASES = {
     other: name
@@ -260,7 +272,12 @@ _ALIASES = {
     }.items()
     for other in others.split()
 }
-_WITHOUT_EFFECT = ("name", "optimize", "sparse")
+_WITHOUT_EFFECT = ("name", "optimize", "validate_indices", "a_is_sparse", "b_is_sparse")
+# Arguments that are known only while they are off.
+_OPTIONAL = (
+    *("sparse", "ragged", "conjugate", "batch_dims", "exclusive"),
+    *("adjoint_a", "adjoint_b", "grad_a", "grad_b"),
+)
 
 
 def keras3_operation(kind: str) -> Function | None:
@@ -269,4 +286,4 @@ def keras3_operation(kind: str) -> Function | None:
 
 def tensorflow_operation(symbol: str) -> Function | None:
     scope, _, name = symbol.rpartition(".")
-    return _TENSORFLOW.get(name) if scope in _TENSORFLOW_SCOPES else None
+    return TENSORFLOW.get(name) if scope in _SCOPES else None
