@@ -71,6 +71,10 @@ def place_of(file: Path) -> str:
     return file.parts[0].removesuffix(".py")
 
 
+def is_behind_operators(found: Import) -> bool:
+    return found.file == OPERATORS and place_of(found.imported) in ("graph", "backend")
+
+
 def cycles(imports: list[Import]) -> Iterator[list[Import]]:
     """Cycles that share no import, until none is left."""
     edges = {(i.file, i.imported): i for i in imports}
@@ -87,7 +91,7 @@ def cycles(imports: list[Import]) -> Iterator[list[Import]]:
 def violations(package: Path) -> Iterator[str]:
     files = sorted(path.relative_to(package) for path in package.rglob("*.py"))
     imports = [found for file in files for found in imports_in(package, file)]
-    imports = [i for i in imports if not (i.is_late and i.file == OPERATORS)]
+    imports = [i for i in imports if not (i.is_late and is_behind_operators(i))]
     for place in sorted(set(map(place_of, files)) - set(RANK)):
         yield f"{package.name}/{place} is in no layer"
     for file, line, imported, _ in imports:
