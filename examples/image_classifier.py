@@ -8,7 +8,6 @@ the test set is read once, at the end. Stop the run at any moment, and carry on 
 import argparse
 import gzip
 import importlib.util
-import math
 import sys
 from pathlib import Path
 
@@ -71,17 +70,6 @@ def make_model(classes: int, rnn: bool, momentum: float) -> N.Sequence:
     return N.Sequence([scale, convolution(32, momentum), *body, N.Dense(classes)])
 
 
-def one_cycle(optimizer: K.optimizers.Optimizer, epochs: int) -> training.Callback:
-    """Raise the learning rate in a line, then lower it along half a cosine."""
-
-    def set_rate(task: training.Task) -> None:
-        done = (task.step + 1) / (task.batches * epochs)
-        falling = (1 + math.cos(math.pi * (done - WARM_UP) / (1 - WARM_UP))) / 2
-        K.set_value(optimizer.lr, PEAK_RATE * (done / WARM_UP if done < WARM_UP else falling))
-
-    return training.LambdaCallback(batch_start=set_rate, task_name="train")
-
-
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=FASHION, help="a folder laid out as MNIST's")
@@ -96,7 +84,7 @@ def parse_options() -> argparse.Namespace:
 def main() -> None:
     options = parse_options()
     epochs = options.epochs or (2 if options.quick else 4 if options.rnn else 10)
-    limit = 1200 if options.quick else None
+    limit, batch_size = (1200, 32) if options.quick else (None, 128)
     images, classes = read_split(options.data, "train", limit)
     held_out = round(len(images) * VALIDATION_SHARE)
     labels = FASHION_CLASSES if options.data == FASHION else list(range(int(classes.max()) + 1))
@@ -109,20 +97,21 @@ def main() -> None:
     loss = K.identity(K.losses.sparse_softmax_cross_entropy(y, logits), name="loss")
     accuracy = K.metrics.categorical_accuracy(y, logits, name="accuracy")
     confusion = K.metrics.confusion_matrix(y, logits, labels)
-    optimizer = K.optimizers.AdamW(weight_decay=0.05, clipnorm=5.0)
+    steps = epochs * -(-(len(images) - held_out) // batch_size)
+    schedule = K.schedules.warmup_cosine(PEAK_RATE, round(WARM_UP * steps), steps)
+    optimizer = K.optimizers.AdamW(schedule, weight_decay=0.05, clipnorm=5.0)
     updates = optimizer.minimize(loss)
     step = K.function([X, y], [loss, accuracy, optimizer.norm], updates, training=True)
     score = K.function([X, y], [loss, accuracy, confusion], training=False)
 
     name = "gru" if options.rnn else "cnn"
     picture = options.output / f"{name}.png" if importlib.util.find_spec("matplotlib") else None
-    loop = training.MainLoop(32 if options.quick else 128, seed=1, shuffle_level=2, labels=labels)
+    loop = training.MainLoop(batch_size, seed=1, shuffle_level=2, labels=labels)
     loop.set_train_task(step, (images[:-held_out], classes[:-held_out]), epoch=epochs)
     loop.set_valid_task(score, (images[-held_out:], classes[-held_out:]))
     loop.set_eval_task(score, read_split(options.data, "t10k", limit), name="test")
     loop.set_checkpoint(options.output / f"{name}.nnops", model, max_checkpoint=3)
     loop.set_callbacks(
-        one_cycle(optimizer, epochs),
         training.NaNDetector(patience=3),
         training.EarlyStopPatience("valid", accuracy, patience=4),
         training.CheckpointEpoch("train"),

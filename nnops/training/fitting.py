@@ -95,19 +95,21 @@ def fit(
     workers: dict[str, Any] = {"distributed": distributed, "shards": shards}
     loop = MainLoop(batch_size, seed, 2 if shuffle else 0, keeps_best, verbose, labels, **workers)
     loop.set_train_task(step, data.data, epochs).train_task.model = scoring.outputs
+    average = optimizer if isinstance(optimizer, EMA) else None
     if held_out is not None:
         inputs, results = scoring.graph(model, held_out)
-        if isinstance(optimizer, EMA):
-            results = substituted(results, dict(optimizer.averages.items()))
+        if average is not None:
+            results = substituted(results, dict(average.averages.items()))
         score = K.function(inputs, results, training=False, engine=engine)
         loop.set_valid_task(score, held_out.data, valid_freq)
     watcher = _watcher(1 if scoring.metrics else 0, patience, mode) if watches else None
     loop.set_callbacks([watcher, *listed(callbacks)])
     if checkpoint is not None:
         loop.set_checkpoint(**{"obj": model, **checkpoint_options(checkpoint)})
+    loop._average = average
     loop.run(resume)
-    if isinstance(optimizer, EMA):
-        optimizer.apply()
+    if average is not None:
+        average.apply()
     return loop
 
 

@@ -71,3 +71,16 @@ def test_char_lm(example, tmp_path):
     assert "The café is open. " * 5 in example("char_lm", *arguments)
     assert N.deserialize(tmp_path / "lm")["vocabulary"] == sorted(set("The café is open."))
     assert len(sys.modules["char_lm"].python_reference()) > 100_000
+
+
+def test_forecast(example, tmp_path):
+    for package in ("pandas", "statsmodels", "matplotlib"):
+        pytest.importorskip(package)
+    printed = example("forecast", "--output", tmp_path / "out")
+    errors = dict(re.findall(r"Test error of (.*): (\S+)", printed))
+    assert min(errors, key=lambda name: float(errors[name])) == "model" and len(errors) == 3
+    assert (tmp_path / "out" / "forecast.png").stat().st_size
+    sea = sys.modules["statsmodels"].__path__[0] + "/datasets/elnino/elnino.csv"
+    latest = np.loadtxt(sea, delimiter=",", skiprows=1)[-2:, 1:].reshape(1, 24, 1)
+    degrees = N.deserialize(tmp_path / "out" / "forecast.nnops")(latest)
+    assert str(degrees.round(2)) in printed and degrees.min() > 20 and degrees.max() < 29
