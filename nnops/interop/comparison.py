@@ -124,9 +124,13 @@ def _run_session(session: Any, x: np.ndarray) -> np.ndarray:
     if len(ports) != 1:
         names = [port.name for port in ports]
         raise ArgumentError(f"compare feeds one input, but the ONNX model needs {names}")
-    element = ports[0].type.removeprefix("tensor(").removesuffix(")")
-    dtype = np.float32 if element == "float" else element
-    return session.run(None, {ports[0].name: np.ascontiguousarray(x, dtype)})[0]
+    return session.run(None, {ports[0].name: np.ascontiguousarray(x, port_dtype(ports[0]))})[0]
+
+
+def port_dtype(port: Any) -> np.dtype:
+    """The dtype of an ONNX Runtime session's input."""
+    element = port.type.removeprefix("tensor(").removesuffix(")")
+    return np.dtype(np.float32 if element == "float" else element)
 
 
 def _swapped(array: np.ndarray, time_major: bool) -> np.ndarray:

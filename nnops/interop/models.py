@@ -9,7 +9,10 @@ from numpy.typing import ArrayLike
 from nnops.errors import ArchiveNotFoundError, ArgumentError, DTypeError, IncompatibleWeightsError
 from nnops.files import as_path
 from nnops.interop.keras.files import MEMBERS
+from nnops.interop.keras.model import import_keras
+from nnops.interop.onnx.importer.model import import_onnx
 from nnops.interop.sources import naming_source, package_of, sniff
+from nnops.interop.torch_module import import_torch
 from nnops.ops import Model
 
 # The optional arguments that each kind of source takes.
@@ -64,10 +67,10 @@ def import_model(
                     f"{name}= is not for {framework} models, which take "
                     f"{' and '.join(_ARGUMENTS[framework])}"
                 )
-        if framework != "keras":
-            raise IncompatibleWeightsError(f"whole {framework} models cannot be read")
-        from nnops.interop.keras.model import import_keras
-
+        if framework == "onnx":
+            return import_onnx(source, constants, input_shapes)
+        if framework == "torch":
+            return import_torch(source, example, constants, input_shapes)
         return import_keras(source, weights=weights, input_shapes=input_shapes)
 
 

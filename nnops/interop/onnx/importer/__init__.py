@@ -1,0 +1,1 @@
+"""A whole ONNX model as a `Model`. Start with `model.py`."""

@@ -1,0 +1,251 @@
+"""A live PyTorch module as a `Model`, by way of PyTorch's own ONNX exporters.
+
+An exporter traces one example, and may keep its sizes without saying so. So an axis stays open only
+if the module takes another size there, and the imported model then agrees with it.
+"""
+
+import inspect
+import io
+import logging
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nnops.errors import ArgumentError, IncompatibleWeightsError, NNOpsError, import_optional
+from nnops.graph.traversal import leaves, map_leaves
+from nnops.interop.onnx.importer.model import Shapes, import_onnx
+from nnops.interop.rnn.stack import ConversionWarning
+from nnops.interop.rnn.torch import evaluating
+from nnops.ops import Model
+
+if TYPE_CHECKING:
+    import torch
+    from onnx import ModelProto
+
+Sample = list["torch.Tensor"]
+Axes = frozenset[tuple[int, int]]  # inputs and axes whose sizes change together
+
+
+class _Trial(NamedTuple):
+    inputs: Sample
+    outputs: list[np.ndarray]
+
+
+def import_torch(
+    module: "torch.nn.Module",
+    example: object,
+    constants: Mapping[str, ArrayLike] | None = None,
+    input_shapes: Shapes | None = None,
+) -> Model:
+    flat, names, sample = _flattened(module, example, constants or {})
+    if unknown := [name for name in input_shapes or {} if name not in names]:
+        raise ArgumentError(f"input_shapes names {unknown[0]!r}, but the inputs are {names}")
+    with evaluating(flat):
+        try:
+            first = _trial(flat, sample)
+        except Exception as error:
+            raise ArgumentError(f"the module does not run on the example: {error}") from error
+        pinned = {
+            (names.index(name), axis)
+            for name, shape in (input_shapes or {}).items()
+            for axis, size in enumerate(shape)
+            if size is not None
+        }
+        trials = _other_sizes(flat, sample, pinned)
+        while True:
+            proto = _exported(flat, names, sample, list(trials))
+            model = import_onnx(proto, None, input_shapes, type(module).__name__)
+            is_right = _agrees(model, first)
+            kept = [axes for axes, trial in trials.items() if not _agrees(model, trial)]
+            if is_right and not kept:
+                break
+            if not trials:
+                raise IncompatibleWeightsError(
+                    "what PyTorch exports does not give the module's outputs on the example"
+                )
+            for axes in kept or list(trials):
+                del trials[axes]
+                places = " and ".join(f"axis {axis} of {names[i]}" for i, axis in sorted(axes))
+                message = f"PyTorch's exporter keeps the example's size on {places}, so it is fixed"
+                warnings.warn(message, ConversionWarning, stacklevel=3)
+    for variable in model.variables:
+        variable.name = variable.name and variable.name.removeprefix("module.")
+    return model
+
+
+def _flattened(
+    module: "torch.nn.Module", example: object, constants: Mapping[str, ArrayLike]
+) -> tuple["torch.nn.Module", list[str], Sample]:
+    """A module from tensors to a tuple of tensors, its inputs' names, and their examples."""
+    import torch
+
+    if example is None:
+        raise ArgumentError(
+            "a PyTorch module needs example=: an input, a tuple of them, or a dict by name"
+        )
+    if isinstance(example, Mapping):
+        given = dict(example)
+    else:
+        values = example if isinstance(example, tuple | list) else [example]
+        given = dict(zip(_argument_names(module), values, strict=False))
+    if unknown := [name for name in constants if name not in given]:
+        raise ArgumentError(f"constants names {unknown[0]!r}, but the inputs are {list(given)}")
+    given = map_leaves(
+        lambda x: torch.tensor(x) if isinstance(x, np.ndarray) else x, given | dict(constants)
+    )
+    inputs = {}
+    for name, value in given.items():
+        tensors = [] if name in constants else list(filter(torch.is_tensor, leaves(value)))
+        inputs |= {f"{name}_{i}" if tensors[1:] else name: x for i, x in enumerate(tensors)}
+
+    class Flat(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.module, self.training = module, False
+
+        def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            remaining = iter(tensors)
+            filled = {
+                name: value
+                if name in constants
+                else map_leaves(lambda x: next(remaining) if torch.is_tensor(x) else x, value)
+                for name, value in given.items()
+            }
+            by_name = isinstance(example, Mapping)
+            outputs = self.module(**filled) if by_name else self.module(*filled.values())
+            return tuple(filter(torch.is_tensor, torch.utils._pytree.tree_leaves(outputs)))
+
+    # One tensor given twice would be traced as one input.
+    return Flat(), list(inputs), [x.detach().clone() for x in inputs.values()]
+
+
+def _argument_names(module: "torch.nn.Module") -> Iterator[str]:
+    with suppress(ValueError):  # A scripted module has no signature.
+        parameters = inspect.signature(module.forward).parameters.values()
+        yield from (p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD)
+    yield from (f"input_{i}" for i in range(1024))
+
+
+def _trial(module: "torch.nn.Module", inputs: Sample) -> _Trial:
+    import torch
+
+    with torch.enable_grad():  # or a Transformer takes a short cut that zeroes its padding
+        outputs = module(*(x.clone() for x in inputs))
+    return _Trial(inputs, [y.detach().double().cpu().numpy() for y in outputs])
+
+
+def _grown(sample: Sample, axes: Axes, factor: int, extra: int) -> Sample:
+    sample = list(sample)
+    for i, axis in axes:
+        size = sample[i].shape[axis]
+        positions = [n % size for n in range(size * factor + extra)]
+        sample[i] = sample[i][(*[slice(None)] * axis, positions)]
+    return sample
+
+
+def _other_sizes(
+    module: "torch.nn.Module", sample: Sample, pinned: set[tuple[int, int]]
+) -> dict[Axes, _Trial]:
+    """A run at another size, for each set of axes on which the module takes one."""
+    sizes = {(i, a): n for i, x in enumerate(sample) for a, n in enumerate(x.shape) if n}
+    trials: dict[Axes, _Trial] = {}
+    for place, size in sizes.items():
+        alike = frozenset(other for other, n in sizes.items() if n == size)
+        aligned = frozenset(other for other in alike if other[1] == place[1])
+        for axes in dict.fromkeys([frozenset([place]), aligned, alike]):
+            for growth in (1, 1), (2, 0):
+                if not (axes & pinned or any(place in found for found in trials)):
+                    with suppress(Exception):  # which is how a module says no
+                        trials[axes] = _trial(module, _grown(sample, axes, *growth))
+    return trials
+
+
+def _agrees(model: Model, trial: _Trial) -> bool:
+    try:
+        outputs = leaves(model(*(x.cpu().numpy() for x in trial.inputs)))
+    except NNOpsError:
+        return False
+    for found, wanted in zip(outputs, trial.outputs, strict=True):
+        scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1e-3)
+        tolerance = scale * (2e-2 if found.dtype == np.float16 else 1e-3)
+        if found.shape != wanted.shape or not np.allclose(found, wanted, 0, tolerance, True):
+            return False
+    return True
+
+
+def _exported(
+    module: "torch.nn.Module", names: list[str], sample: Sample, opened: Sequence[Axes]
+) -> "ModelProto":
+    import torch
+
+    onnx = import_optional("onnx", "Importing a PyTorch module", "onnx")
+    for axes in opened:  # An exporter takes a size of 1 for granted.
+        sample = _grown(sample, axes, 1, int(any(sample[i].shape[a] == 1 for i, a in axes)))
+    free = [{a for axes in opened for at, a in axes if at == i} for i in range(len(sample))]
+    # The newer exporter unrolls a plain RNN, and cannot read a scripted module.
+    kinds = torch.nn.RNNBase, torch.jit.ScriptModule
+    is_traced = any(isinstance(part, kinds) for part in module.modules())
+    if not is_traced:
+        import_optional("onnxscript", "Importing a PyTorch module", "onnx")
+    try:
+        with _quiet():
+            proto = (_by_tracing if is_traced else _by_export)(module, names, sample, free)
+    except Exception as error:
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise IncompatibleWeightsError(f"PyTorch cannot export it to ONNX: {reason}") from error
+    del proto.graph.input[:]  # The exporters leave out what is unused, and open what is fixed.
+    for name, x, axes in zip(names, sample, free, strict=True):
+        code = onnx.helper.np_dtype_to_tensor_dtype(x.cpu().numpy().dtype)
+        shape = [None if axis in axes else size for axis, size in enumerate(x.shape)]
+        proto.graph.input.append(onnx.helper.make_tensor_value_info(name, code, shape))
+    return proto
+
+
+# Neither exporter may optimise: that would merge weights, and lose their names.
+
+
+def _by_export(module: Any, names: list[str], sample: Sample, free: list[set[int]]) -> "ModelProto":
+    import torch
+
+    shapes = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in free)
+    options = {"dynamo": True, "optimize": False, "verbose": False, "dynamic_shapes": (shapes,)}
+    return torch.onnx.export(module, tuple(sample), input_names=names, **options).model_proto
+
+
+def _by_tracing(
+    module: Any, names: list[str], sample: Sample, free: list[set[int]]
+) -> "ModelProto":
+    import onnx
+    import torch
+
+    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+        module = torch.jit.trace(module, tuple(sample), check_trace=False)
+    torch.onnx.export(
+        module,
+        tuple(sample),
+        file := io.BytesIO(),
+        dynamo=False,
+        input_names=names,
+        dynamic_axes={name: sorted(axes) for name, axes in zip(names, free, strict=True)},
+        do_constant_folding=False,
+        keep_initializers_as_inputs=True,
+    )
+    return onnx.load_from_string(file.getvalue())
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporters warn of their own internals, and of sizes, which are checked here anyway."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,73 @@
+"""Live PyTorch modules, against their own outputs at other sizes than the example's."""
+
+import numpy as np
+import pytest
+from support import randn, require_engine
+
+from nnops import interop
+from nnops import nnet as N
+from nnops.errors import ArgumentError, IncompatibleWeightsError
+from nnops.graph.traversal import leaves
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("onnxscript")
+nn = torch.nn
+
+
+@pytest.fixture(autouse=True)
+def exact():
+    require_engine("exact")
+    torch.manual_seed(0)
+
+
+def assert_same_outputs(found, expected):
+    for a, b in zip(leaves(found), leaves(expected), strict=True):
+        np.testing.assert_allclose(a, b.detach().numpy(), rtol=1e-4, atol=1e-5, strict=True)
+
+
+def test_a_module_keeps_its_names_its_open_sizes_and_its_mode():
+    module = nn.Sequential(
+        *(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.GLU(1), nn.Dropout()),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(2, 2)),
+    )
+    model = interop.import_model(module, example=randn(1, 3, 8, 8))
+    assert module.training
+    assert model.input_shape == (None, 3, None, None)
+    assert {p.name for p in model.parameters} == dict(module.named_parameters()).keys()
+    x = randn(3, 3, 5, 11)
+    assert_same_outputs(model(x), module.eval()(torch.tensor(x)))
+
+
+def test_a_recurrent_module_with_nested_inputs_and_outputs():
+    module = nn.LSTM(3, 4, num_layers=2, batch_first=True)
+    states = torch.zeros(2, 5, 4)
+    model = interop.import_model(module, example=(torch.zeros(5, 6, 3), (states, states)))
+    assert [type(child) for child in model.children] == [N.CudnnRNN] * 2
+    x, h, c = map(torch.tensor, (randn(3, 9, 3), randn(2, 3, 4), randn(2, 3, 4, seed=1)))
+    assert_same_outputs(model(x.numpy(), h.numpy(), c.numpy()), module(x, (h, c)))
+
+
+class Unrolled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn = nn.GRU(2, 2, batch_first=True)
+
+    def forward(self, x, scale):
+        return self.rnn(x)[0] * scale / int(x.shape[1])
+
+
+def test_a_size_that_the_exporter_keeps_is_fixed():
+    example = {"x": torch.ones(2, 5, 2), "scale": torch.tensor(1.0)}
+    with pytest.warns(interop.ConversionWarning, match="axis 1 of x"):
+        model = interop.import_model(module := Unrolled(), example=example, constants={"scale": 3})
+    assert model.input_shape == (None, 5, 2)
+    assert_same_outputs(model(x := randn(4, 5, 2)), module(torch.tensor(x), 3))
+
+
+def test_what_cannot_be_traced_or_run_is_explained():
+    with pytest.raises(ArgumentError, match="needs example="):
+        interop.import_model(nn.GRU(2, 2))
+    with pytest.raises(ArgumentError, match="does not run on the example"):
+        interop.import_model(nn.GRU(2, 2), example=torch.ones(1, 1, 3))
+    with pytest.raises(IncompatibleWeightsError, match="PyTorch cannot export it"):
+        interop.import_model(nn.LSTM(2, 3, proj_size=2), example=torch.ones(1, 1, 2))
