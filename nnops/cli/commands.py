@@ -46,9 +46,9 @@ def _root(
         bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Look into, check, run, compare and convert saved models.
+    """Look into, check, run, compare, import and convert saved models.
 
-    The exit status is 0 for success, 1 if `verify` or `diff` says no, and 2 for an error.
+    The exit status is 0 for success, 1 if a check or a comparison says no, and 2 for an error.
     """
 
 
@@ -149,6 +149,44 @@ def diff(
     raise typer.Exit(0 if report["same"] else terminal.FAILED)
 
 
+@app.command("import")
+def import_model(
+    source: Annotated[Path, Argument(metavar="SRC", help="An ONNX or Keras model.")],
+    destination: Annotated[Path, Argument(metavar="DST", help="The nnops file to write.")],
+    weights: Annotated[
+        Path | None, Option(metavar="FILE", help="The weights that go with a Keras .json.")
+    ] = None,
+    constants: Annotated[
+        list[str] | None,
+        Option("--constant", metavar="NAME=VALUE", help="Fix an input: numbers, or a .npy file."),
+    ] = None,
+    input_shapes: Annotated[
+        list[str] | None,
+        Option("--input-shape", metavar="NAME=SIZES", help="Such as x=1,?,80, with ? for any."),
+    ] = None,
+    samples: Annotated[
+        list[Path] | None,
+        Option("--sample", metavar="NPY", help="The witness, one for each input. Else made up."),
+    ] = None,
+    override: Annotated[bool, Option("--override", help="Replace DST if it exists.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Turn a whole ONNX or Keras model into an nnops file.
+
+    The file gets a witness, on which it is compared with the source's runtime if that is installed.
+    """
+    from nnops.cli import converting, importing
+
+    target = converting.Target.of(destination, "nnops", override, lengths=False, states=False)
+    suffixes.check_name(destination, "nnops")
+    for given in filter(None, (source, weights, *(samples or ()))):
+        target.check_apart_from(given)
+    job = importing.Job.of(source, weights, constants or [], input_shapes or [])
+    report = importing.run(job, target.path, override, samples or [])
+    (terminal.emit if as_json else importing.show)(report)
+    raise typer.Exit(0 if report["ok"] else terminal.FAILED)
+
+
 @app.command()
 def convert(
     source: Annotated[
@@ -180,7 +218,10 @@ def convert(
     allow_pickle: AllowPickle = False,
     as_json: Json = False,
 ) -> None:
-    """Move RNN weights among frameworks, or export a whole model."""
+    """Move RNN weights among frameworks, or export a whole model.
+
+    Of another framework's model this takes the RNN alone. `import` takes all of it.
+    """
     from nnops.cli import converting
 
     target = converting.Target.of(destination, to, override, lengths, states)
