@@ -163,7 +163,7 @@ def scan():
     dense = N.Dense(3, activation=K.tanh)
 
     def step(state, frame):
-        best = K.take_along_axis(frame, K.argmax(frame, axis=1)[:, None], axis=1)
+        best = K.top_k(state + frame, 1)[0]
         state = dense(K.concatenate([state, frame], axis=1)) * best
         return state, state
 
@@ -181,6 +181,17 @@ def scan_with_a_counter():
 
     (_, count), states = K.scan(step, (x[:, 0], 1.0), x, reverse=True)
     return trainer([x], K.mean(states) / count, count), [batch[:1] for batch in ragged_batches()]
+
+
+def branches_in_a_while_loop():
+    x, dense = K.placeholder((None, 4, 3)), N.Dense(3, activation=K.tanh)
+
+    def step(carry):
+        count, state = carry
+        return count + 1, K.cond(count == 1, lambda: K.sort(state), lambda: dense(state))
+
+    count, state = K.while_loop(lambda carry: carry[0] < 3, step, (0, N.BatchNorm()(x)), 5)
+    return trainer([x], K.mean(state * x), state, count), [batch[:1] for batch in ragged_batches()]
 
 
 def scan_that_mixes_rows():

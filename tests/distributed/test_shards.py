@@ -39,7 +39,9 @@ def test_a_sharded_step_equals_the_whole_one(name):
     assert_like_the_whole(step_scenarios.SCENARIOS[name])
 
 
-@pytest.mark.parametrize("name", ["scan_with_a_counter", "scan_that_mixes_rows"])
+@pytest.mark.parametrize(
+    "name", ["scan_with_a_counter", "branches_in_a_while_loop", "scan_that_mixes_rows"]
+)
 def test_a_loop_is_gathered_only_if_its_body_mixes_rows(name):
     warnings = assert_like_the_whole(getattr(step_scenarios, name))["warnings"]
     assert ["scan may mix the rows" in warning for warning in warnings] == [True] * ("mix" in name)
@@ -106,6 +108,32 @@ def test_a_resumed_run_keeps_its_shards():
     assert resumed["started"] == 3 and resumed["file"] == unbroken["file"]
     assert shard_scenarios.noisy(0, "whole", epochs=1)["file"] != unbroken["file"]
     assert "written without shards" in shard_scenarios.refusal(0, "whole", shards=2)
+
+
+def fitted(loss, targets, shards):
+    nnops.configure(seed=1)
+    rows = [randn(4 + i % 3, 3, seed=i) for i in range(12)]
+    rate = K.schedules.warmup_cosine(0.1, 1, 4)
+    optimizer = K.optimizers.EMA(K.optimizers.SGD(rate, accumulate=2, clipnorm=1.0), 0.5)
+    model = N.Sequence([N.RNN(N.GRUCell(2)), N.Dense(3)])
+    options = {"metrics": [] if loss == "ctc" else ["f1", "auc"], "batch_size": 4, "valid": 0.25}
+    y = list(map(targets, rows))
+    loop = T.fit(model, rows, y, loss=loss, optimizer=optimizer, shards=shards, **options)
+    return leaves([loop.history, [K.get_value(variable) for variable in model.variables]])
+
+
+@pytest.mark.filterwarnings("error::nnops.FallbackWarning")
+@pytest.mark.parametrize(
+    ("loss", "targets"),
+    [
+        ("cross_entropy", lambda x: np.arange(len(x)) % 3),
+        ("ctc", lambda x: np.arange(3, len(x) + 1) % 2 + 1),
+    ],
+    ids=["cross_entropy", "ctc"],
+)
+def test_fit_on_ragged_rows_with_accumulation(loss, targets):
+    for one, other in zip(fitted(loss, targets, 3), fitted(loss, targets, None), strict=True):
+        np.testing.assert_allclose(one, other, rtol=0, atol=1e-5)
 
 
 def python_loop(is_wrapped, **options):

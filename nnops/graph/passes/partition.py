@@ -31,12 +31,14 @@ from nnops.graph.compose import binary, cast, size
 from nnops.graph.passes.collectives import Team, behind_losses, fuse, sum_over_shards
 from nnops.graph.passes.rows import Body, Cut, Rows
 from nnops.graph.passes.unrolling import unroll
-from nnops.graph.primitives.loops import closed
+from nnops.graph.primitives.bodies import closed
 from nnops.graph.program import Program, bodies_of, reapplied
 from nnops.graph.registry import PRIMITIVES, label, size_inputs
 from nnops.graph.sizes import Dim, Size, counts_rows
 from nnops.graph.spec import INT64, Spec
 from nnops.graph.tensor import Tensor
+
+_INDEX = Spec((), INT64)
 
 
 class _Shard(NamedTuple):
@@ -64,11 +66,14 @@ def partition(
             f"axis is None; got the shapes {[tuple(tensor.shape) for tensor in program.inputs]}"
         )
     rows = Rows(program, [0 if is_batched(x) else None for x in program.inputs])
-    shards, index = shards or team.size, _hidden(team.rank)
+    shards = shards or team.size
+    is_one_each = shards == team.size and not in_order
+    # A loop's body would keep a constant for itself, where unrolling cannot replace it.
+    index = make_constant(np.array(team.rank, INT64)) if is_one_each else make_placeholder(_INDEX)
+    index.symbolic = np.array(Size.unknown(), object)  # so that all shards get one backward graph
     partitioner = _Partitioner(rows, team, shards, index)
-    if shards == team.size and not in_order:
-        return partitioner.run()
-    return unroll(partitioner.run(), index, partitioner.batch, shards, team, in_order)
+    own = partitioner.run()
+    return own if is_one_each else unroll(own, index, partitioner.batch, shards, team, in_order)
 
 
 class _Partitioner:
@@ -211,7 +216,7 @@ class _Partitioner:
             sides = [list(map(own_part, side)) for side in body.sides]
         if self._sums > sums_before:
             return None
-        programs, captures = closed(fed, sides, () if fed else made)
+        programs, captures = closed(fed, sides, made)
         attrs = {**node.attrs, **dict(zip(bodies_of(node), programs, strict=True))}
         results = items(apply(node.primitive, *operands, *captures, **attrs))
         return [
@@ -308,10 +313,3 @@ class _Partitioner:
         is_first = binary("minimum", self.batch, 0) >= self._index
         zero = make_constant(np.zeros((), value.dtype))
         return self._sum(apply("where", is_first, value, zero))
-
-
-def _hidden(index: int) -> Tensor:
-    """`index`, unknown to the reasoning about sizes, so that all shards get one backward graph."""
-    tensor = make_constant(np.array(index, INT64))
-    tensor.symbolic = np.array(Size.unknown(), object)
-    return tensor

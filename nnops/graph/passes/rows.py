@@ -12,7 +12,8 @@ import numpy as np
 from nnops.graph.build import apply, as_size, constant_value, make_placeholder
 from nnops.graph.compose import cast, size
 from nnops.graph.passes.decomposition import decompose
-from nnops.graph.program import Program, bodies_of, rewrite
+from nnops.graph.primitives.bodies import inlined
+from nnops.graph.program import Program, bodies_of
 from nnops.graph.registry import PRIMITIVES, Signature, size_inputs
 from nnops.graph.sizes import Dim, Size, counts_rows, roots
 from nnops.graph.spec import INT64, Spec
@@ -64,6 +65,7 @@ class Rows:
         self.mixers: dict[Tensor, Tensor] = {variable: variable for variable, _ in program.updates}
         self.own_rows: dict[Tensor, Tensor] = {}
         self._offsets: dict[Tensor, Dim] = {}  # integers that grow by this much with each row
+        self._lookups: dict[Tensor, Tensor] = {}  # for some of those, a mixer that they add in
         self.bodies: dict[Tensor, Body] = {}
         self.nodes: set[Tensor] = set()  # the program's, and those of the bodies
         self._inner: set[Tensor] = set()
@@ -122,10 +124,7 @@ class Rows:
                 self.axis[inner] = axis - dropped
             if x in self.mixers:
                 self.mixers[inner] = self.mixers[x]
-        sides = []
-        for body in bodies_of(node).values():
-            new = rewrite(body.nodes, given=dict(zip(body.inputs, [*fed, *captures], strict=True)))
-            sides.append([new[y] for y in body.outputs])
+        sides = [inlined(body, [*fed, *captures]) for body in bodies_of(node).values()]
         outputs = [y for side in sides for y in side]
         order = post_order(outputs, lambda x: () if x in self.nodes else x.inputs)
         nodes = [x for x in order if x not in self.nodes]
@@ -212,6 +211,8 @@ class Rows:
         used = [(x, axis) for x, axis in zip(node.inputs, cut_at, strict=True) if x not in ignored]
         if self._takes_own_rows(node):
             used = [(node.inputs[0], node.attrs["axis"])]
+            if (lookup := self._lookups.get(node.inputs[1])) is not None:
+                used.append((lookup, self.axis.get(lookup)))
         is_apart = (
             all(self.axis.get(x) == axis for x, axis in used)
             and (node not in self.cuts or None not in self.cuts[node].results)
@@ -221,11 +222,19 @@ class Rows:
         if mixed or not is_apart or (node.primitive == "arange" and node in self.axis):
             self.mixers[node] = self.mixers[mixed[0]] if mixed else node
         if is_apart and node in self.axis and node.dtype.kind == "i":
-            offset = self._offset(node) if all(x in self._offsets for x in mixed) else None
-            if offset is not None:
+            others = [x for x in mixed if x not in self._offsets]
+            if all(map(self._is_lookup, others)) and (offset := self._offset(node)) is not None:
                 self._offsets[node] = offset
+                if others := others + [self._lookups[x] for x in mixed if x in self._lookups]:
+                    self._lookups[node] = others[0]
         if (unwrapped := _before_wrapping(node)) in self._offsets:
             self._offsets[node] = self._offsets[unwrapped]
+            if unwrapped in self._lookups:
+                self._lookups[node] = self._lookups[unwrapped]
+
+    def _is_lookup(self, x: Tensor) -> bool:
+        """Whether `x` holds entries of a table that knows nothing of rows, whatever chose them."""
+        return x.primitive == "take" and not any(x.inputs[0] in d for d in (self.axis, self.mixers))
 
     def _sizes_within_a_row(self, node: Tensor) -> list[Dim]:
         axis = self.axis.get(node)
