@@ -268,6 +268,8 @@ class Run:
             if self.best is not None and wants_best:
                 self.state.roll_back(self.best.values)
                 is_best = True
+            if self.loop._average is not None and (is_last or self.checkpoints.is_one_file):
+                self.loop._average.apply()
             self.checkpoints.save(self._record(latest), is_best)
         finally:
             self.state.write(latest)

@@ -8,6 +8,7 @@ from typing import Any
 
 from nnops.backend import misuse
 from nnops.backend.functions import Function
+from nnops.backend.optimizers import EMA
 from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph import Tensor
 from nnops.training.data import Batch, as_batches
@@ -229,6 +230,7 @@ class Loop:
     stop_reason: str | None = None
     _train_task: Task | None = None
     _requests: Requests | None = None
+    _average: EMA | None = None  # whose averages a run's last checkpoint shows
 
     @property
     def train_task(self) -> Task:
