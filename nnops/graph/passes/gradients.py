@@ -6,6 +6,7 @@ from nnops.graph.backward import or_zeros, pull_back
 from nnops.graph.build import apply
 from nnops.graph.compose import as_tensor
 from nnops.graph.passes.decomposition import Supports, decompose
+from nnops.graph.passes.hoisting import hoist
 from nnops.graph.program import Program, reapplied, rewrite, with_body
 from nnops.graph.registry import PRIMITIVES
 from nnops.graph.sizes import Dim
@@ -15,6 +16,7 @@ from nnops.graph.traversal import post_order, topological_order
 
 def translate(program: Program, supports: Supports) -> Program:
     """`program` with no `gradients`, and with what an engine or exporter lacks decomposed."""
+    program = hoist(program)
     # A recurrence is differentiated in the form in which it runs, or it would run twice.
     program = decompose(
         program, lambda node: node.primitive not in ("rnn", "masked_rnn") or supports(node)

@@ -188,7 +188,7 @@ class _Scope:
         inner.draws = {stream: (loop.carry(self.key(stream)), 0) for stream in state.streams}
         with recording() as made:
             outputs = inner.lower(region.outputs)
-        loop.inside += [node for node in made if node.primitive in _NOT_PURE]
+        loop.inside = {node for node in made if node.primitive in _NOT_PURE}
         return state, [*outputs[:count], *inner._values(state)], outputs[count:]
 
     def _branch(self, region: Region, attrs: Attrs) -> list[Tensor]:

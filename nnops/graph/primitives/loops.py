@@ -10,11 +10,16 @@ from nnops.graph.primitives.bodies import closed, expect_fit, is_closed, result_
 from nnops.graph.primitives.checks import ANY, at_least, expect_shape, flag, natural, shared_dtype
 from nnops.graph.primitives.products import summed_product
 from nnops.graph.program import Program, rewrite
-from nnops.graph.registry import Backward, Gradients, define
+from nnops.graph.registry import PRIMITIVES, Backward, Gradients, define
+from nnops.graph.sizes import roots
 from nnops.graph.spec import Spec
 from nnops.graph.tensor import Tensor
+from nnops.graph.traversal import post_order, topological_order
 
 Value = TypeVar("Value")
+
+# Slower to compute again than to read back. To print again would only confuse.
+_SLOW = ("exp", "log", "tanh", "sigmoid", "erf", "softmax", "log_softmax", "sum", "debug_print")
 
 
 def split_inputs(
@@ -40,7 +45,9 @@ class Loop:
         self._reverse = reverse
         self.carries: dict[Tensor, Tensor] = {}
         self._sequences: dict[Tensor, Tensor] = {}
-        self.inside: list[Tensor] = []  # what must run at each step, though its inputs do not vary
+        self.inside: set[Tensor] = (
+            set()
+        )  # what must run at each step, though its inputs do not vary
 
     def carry(self, initial: Tensor) -> Tensor:
         self.carries[inner := make_placeholder(Spec(initial.sizes, initial.dtype))] = initial
@@ -56,17 +63,12 @@ class Loop:
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The final carries and the stacked results, from their values after one step."""
         computed = [y for y in dict.fromkeys(results) if y not in self._sequences]
-        fed = {**self.carries, **self._sequences}
+        read = set(topological_order([*carries, *computed]))
+        sequences = [x for x in self._sequences if x in read] or list(self._sequences)[:1]
+        fed = self.carries | {x: self._sequences[x] for x in sequences}
         (body,), captures = closed(list(fed), [[*carries, *computed]], self.inside)
-        node = apply(
-            "scan",
-            *fed.values(),
-            *captures,
-            body=body,
-            carries=len(self.carries),
-            sequences=len(self._sequences),
-            reverse=self._reverse,
-        )
+        counts = {"carries": len(self.carries), "sequences": len(sequences)}
+        node = apply("scan", *fed.values(), *captures, body=body, reverse=self._reverse, **counts)
         found = items(node)
         stacked = {**self._sequences, **dict(zip(computed, found[len(carries) :], strict=True))}
         return found[: len(carries)], [stacked[y] for y in results]
@@ -98,14 +100,11 @@ def _scan(*inputs: Tensor, body: Program, carries: int, sequences: int, **_: Any
 def _scan_gradient(
     back: Backward, *inputs: Tensor, body: Program, carries: int, sequences: int, reverse: bool
 ) -> Gradients:
-    """A scan the other way. Only the carries are kept, and each step is redone from them."""
+    """A scan the other way. It takes what was costly from the first, and redoes the rest."""
     first, stepped, captures = split_inputs(inputs, carries, sequences)
-    recording = Program.of(body.inputs, [*body.outputs, *body.inputs[:carries]])
-    attrs = {"carries": carries, "sequences": sequences, "reverse": reverse}
-    history = items(apply("scan", *inputs, body=recording, **attrs))[len(body.outputs) :]
-
     loop = Loop(not reverse)
-    own = [*map(loop.step, (*history, *stepped)), *(apply("identity", x) for x in captures)]
+    own = [make_placeholder(Spec(x.sizes, x.dtype)) for x in first]
+    own += [*map(loop.step, stepped), *(apply("identity", x) for x in captures)]
     new = rewrite(body.nodes, given=dict(zip(body.inputs, own, strict=True)))
     floats = [i for i, x in enumerate(first) if x.dtype.kind == "f"]
     seeds = {i: loop.carry(or_zeros(back.gradients[i], first[i])) for i in floats}
@@ -133,7 +132,18 @@ def _scan_gradient(
                     totals[i] += term
                 else:
                     totals[i] = loop.carry(or_zeros(None, inputs[i])) + term
-    finals, stacks = loop.close(list(totals.values()), [x for *_, xs in later for x in xs])
+    outputs = [*totals.values(), *(x for *_, xs in later for x in xs)]
+
+    kept = {new[x]: x for x in _worth_keeping(body, carries)}
+    ends = {*own, *kept}
+    nodes = post_order(outputs, lambda node: () if node in ends else node.inputs)
+    read = [node for node in nodes if node in kept]
+    recording = Program.of(body.inputs, [*body.outputs, *map(kept.__getitem__, read)])
+    attrs = {"carries": carries, "sequences": sequences, "reverse": reverse}
+    history = items(apply("scan", *inputs, body=recording, **attrs))[len(body.outputs) :]
+    given = {x: x for x in own} | dict(zip(read, map(loop.step, history), strict=True))
+    outputs = list(map(rewrite(nodes, given=given).__getitem__, outputs))
+    finals, stacks = loop.close(outputs[: len(totals)], outputs[len(totals) :])
 
     gradients, remaining = dict(zip(totals, finals, strict=True)), iter(stacks)
     for i, term, operands in later:
@@ -141,6 +151,18 @@ def _scan_gradient(
         part = whole[0] if i < carries + sequences else _summed_over_steps(term, *whole)
         gradients[i] = gradients[i] + part if i in gradients else part
     return [gradients.get(i) for i in range(len(inputs))]
+
+
+def _worth_keeping(body: Program, carries: int) -> list[Tensor]:
+    """The carries, and the costly values that have one shape at all steps."""
+    steady = set(roots([n for x in body.inputs for n in x.sizes]))
+    costly = (
+        node
+        for node in body.nodes
+        if node.inputs and node.parts is None
+        if node.primitive in _SLOW or PRIMITIVES[node.primitive].is_costly
+    )
+    return [*body.inputs[:carries], *(x for x in costly if steady.issuperset(roots(x.sizes)))]
 
 
 def _terms(total: Tensor) -> list[Tensor]:
