@@ -16,7 +16,7 @@ from nnops.archive.stored_roles import RoleReader
 from nnops.archive.witness import Witness
 from nnops.archive.writer import OPTIMIZERS, Omitted
 from nnops.backend import initializers
-from nnops.backend.optimizers import Optimizer
+from nnops.backend.optimizers import EMA, Optimizer
 from nnops.backend.random import stream_start
 from nnops.errors import ArchiveError
 from nnops.graph import PRIMITIVES, Spec, Tensor, Variable
@@ -170,6 +170,8 @@ class Reader:
             return self._strings(*payload)
         if tag == "$omitted":
             return Omitted(expect(payload, str, "a type's name"))
+        if tag == "$role":
+            return self._roles(payload)
         raise ArchiveError(f"the tag {tag!r} is unknown")
 
     def _strings(self, shape: list[int], items: list[str]) -> np.ndarray:
@@ -227,7 +229,8 @@ class Reader:
     def _optimizer(self, entry: dict[str, Any]) -> Optimizer:
         known = _known(OPTIMIZERS, entry)
         lr = expect(self.decode(entry["lr"]), Tensor, "a learning rate")
-        optimizer = known.cls(lr=lr, **known.upgraded(entry["version"], self._config(entry), {}))
+        own = {} if known.cls is EMA else {"lr": lr}  # It has the rate of the one that it wraps.
+        optimizer = known.cls(**own, **known.upgraded(entry["version"], self._config(entry), {}))
         optimizer.step = expect(self.decode(entry["step"]), Variable, "a step count")
         for parameter, slots in self.decode(entry["slots"]):
             expect(parameter, Variable, "an optimizer's parameter")

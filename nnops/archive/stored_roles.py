@@ -2,7 +2,7 @@
 
 import copyreg
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 from nnops.archive import limits
 from nnops.errors import ArchiveError
@@ -16,6 +16,20 @@ def encode_role(role: type) -> Any:
     if BUILT_IN.get(role.__name__) is role:
         return role.__name__
     return {"name": role.__name__, "bases": list(map(encode_role, _role_bases(role)))}
+
+
+class RoleArgument(NamedTuple):
+    """A role among an optimizer's arguments. Elsewhere a class is not data."""
+
+    role: type[Role]
+
+
+def with_role_arguments(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {with_role_arguments(key): with_role_arguments(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map(with_role_arguments, value))
+    return RoleArgument(value) if isinstance(value, type) and issubclass(value, Role) else value
 
 
 class RoleReader:

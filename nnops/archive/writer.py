@@ -10,7 +10,7 @@ import numpy as np
 from nnops import kernels
 from nnops.archive import container, limits, pickled
 from nnops.archive.manifest import FORMAT, tensor_checksum
-from nnops.archive.stored_roles import encode_role
+from nnops.archive.stored_roles import RoleArgument, encode_role, with_role_arguments
 from nnops.archive.witness import Witness
 from nnops.backend import optimizers
 from nnops.errors import ArchiveError, ArgumentError, UnsavableError
@@ -27,9 +27,14 @@ from nnops.module.registry import BUILT_IN, BuiltIn, entry_of, is_built_in
 from nnops.ops import Model
 
 _UNNAMED = ("attached", "called")  # the parts whose tensors' keys need a label
+_ADDED = {"accumulate": 1, "lr_scales": None}
 OPTIMIZERS = {
-    name: BuiltIn(getattr(optimizers, name))
-    for name in ("SGD", "RMSProp", "Adam", "AdamW", "Adagrad", "Adadelta")
+    **{
+        name: BuiltIn(getattr(optimizers, name), _ADDED)
+        for name in ("SGD", "RMSProp", "Adam", "Adagrad", "Adadelta")
+    },
+    "AdamW": BuiltIn(optimizers.AdamW, _ADDED | {"decay_roles": None}),
+    "EMA": BuiltIn(optimizers.EMA),
 }
 
 
@@ -112,6 +117,8 @@ class Writer:
             return self._encode(dict(value), path)
         if isinstance(value, Omitted):
             return {"$omitted": value.type_name}
+        if isinstance(value, RoleArgument):
+            return {"$role": encode_role(value.role)}
         if id(value) not in self._numbers:
             entry = self._entry(value, path)
             self._numbers[id(value)] = (len(self._objects), value)
@@ -238,6 +245,7 @@ class Writer:
     def _optimizer(self, optimizer: optimizers.Optimizer, path: str) -> dict[str, Any]:
         self._features.add("optimizers")
         config = {key: getattr(optimizer, key) for key in optimizer.arguments if key != "lr"}
+        config = with_role_arguments(config)
         return {
             "kind": "optimizer",
             "type": type(optimizer).__name__,
