@@ -89,7 +89,7 @@ def test_a_recurrence_as_a_loop_runs_once_each_way_with_its_weights_outside():
     (fused,) = translated([x], outputs).find("rnn_gradient")
     assert not fused.attrs["needs_dx"]
     bodies = [scan.attrs["body"] for scan in translated([x], outputs, ["rnn"]).find("scan")]
-    assert [len(body.find("matmul")) for body in bodies] == [1, 2]
+    assert [len(body.find("matmul")) for body in bodies] == [1, 1]
     assert not any(body.find("blocked_sum") for body in bodies)
 
 
