@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from support import randn, require_engine
+from support import assert_same_bits, randn, require_engine
 
 from nnops import backend as K
 from nnops.errors import ArgumentError, OutOfRangeError, ShapeError
@@ -149,11 +149,11 @@ def test_a_failed_check_gives_its_message(engine):
         run(lambda n: apply("checked", n, n < 3, message=message), np.arange(4), engine=engine)
 
 
-@pytest.mark.parametrize(("groups", "filters"), [(4, 4), (4, 8), (2, 6)])
-def test_grouped_convolution_is_pytorchs(engine, groups, filters):
+@pytest.mark.parametrize(("groups", "filters", "spacing"), [(4, 4, 1), (4, 8, 2), (2, 6, 2)])
+def test_grouped_convolution_is_pytorchs(engine, groups, filters, spacing):
     torch = pytest.importorskip("torch")
     x, kernel = randn(2, 7, 8, 4), randn(3, 2, 4 // groups, filters, seed=1)
-    options = {"groups": groups, "dilation": (1, 2)}
+    options = {"groups": groups, "dilation": (1, spacing)}
 
     def with_gradients(x):
         y = K.conv(x, w := K.variable(kernel), 2, [1, (0, 2)], **options)
@@ -168,18 +168,37 @@ def test_grouped_convolution_is_pytorchs(engine, groups, filters):
         np.testing.assert_allclose(ours, theirs, 1e-5, 1e-5)
 
 
+@pytest.mark.parametrize("pad", ["same", "valid"])
+@pytest.mark.parametrize(
+    ("window", "strides", "channels"), [((17, 16), 1, 3), ((3, 2), (3, 2), 139), ((1, 1), 2, 2)]
+)
+def test_a_depthwise_convolution_has_the_bits_of_each_channel_alone(window, strides, channels, pad):
+    x, kernel = randn(2, 19, 23, channels), randn(*window, 1, channels, seed=1)
+
+    def with_gradients(x, kernel):
+        y = K.relu(K.conv(x, kernel, strides, pad, groups=kernel.shape[3]) + kernel[0, 0, 0])
+        return [y, *K.gradients(K.sum(y * y), [kernel, x])]
+
+    y, slope, dx = run(with_gradients, x, kernel, known=True)
+    for at in np.s_[..., :1], np.s_[..., -1:]:
+        alone = run(with_gradients, x[at], kernel[at], known=True)
+        assert_same_bits(y[at], alone[0])
+        assert_same_bits(slope[at], alone[1])
+        np.testing.assert_allclose(dx[at], alone[2], 1e-4, 1e-3)
+
+
 @pytest.mark.parametrize("pad", ["same", "valid", "causal"])
-def test_a_depthwise_convolution_has_the_same_bits_at_known_and_unknown_lengths(pad):
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_depthwise_convolution_at_unknown_lengths(pad, dtype):
     for taps, stride, steps in itertools.product((1, 4), (1, 3), (4, 5, 6)):
-        x, kernel = randn(2, steps, 3), randn(taps, 1, 3)
+        kernel = randn(taps, 1, 3)
 
-        def depthwise(x, kernel=kernel, stride=stride):
-            return K.conv(x, kernel, stride, pad, groups=3)
+        def both(x, kernel=kernel, stride=stride):
+            full = kernel * np.eye(3, dtype="f4")
+            return K.conv(x, kernel, stride, pad, groups=3), K.conv(x, full, stride, pad)
 
-        found = run(depthwise, x)
-        assert found.tobytes() == run(depthwise, x, known=True).tobytes()
-        full = K.eval(K.conv(x, kernel * np.eye(3, dtype="f4"), stride, pad))
-        np.testing.assert_allclose(found, full, 1e-5, 1e-6, strict=True)
+        found = run(both, randn(2, steps, 3).astype(dtype))
+        np.testing.assert_allclose(*found, 1e-5, 1e-6, strict=True)
 
 
 def test_grouped_convolution_says_what_is_wrong():

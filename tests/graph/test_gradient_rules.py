@@ -56,9 +56,10 @@ def test_every_rule_has_a_case():
         met |= {node.primitive for node in expand(lower(inputs, found[0], training=False)).nodes}
     ruled = {name for name, p in PRIMITIVES.items() if p.gradient not in (None, constant_gradient)}
     internal = {name for name, p in PRIMITIVES.items() if p.is_internal}
-    # Lowering removes the first. The rest need TensorFlow, or several workers.
+    # Lowering removes the first, and a decomposition makes the next. The
+    # rest need TensorFlow, or several workers.
     assert (ruled | internal) - met == {
-        *("identity", "taped_rnn", "taped_rnn_gradient"),
+        *("identity", "depthwise", "taped_rnn", "taped_rnn_gradient"),
         *("opaque", "opaque_gradient", "all_reduced"),
         *("all_reduce", "ordered_all_reduce", "placed"),
     }
@@ -103,7 +104,11 @@ def test_the_backward_primitives_decompositions(monkeypatch):
     from nnops.engines.exact import executable
 
     require_engine("exact")
-    names = [name for name in SMOOTH if name.startswith(("conv", "pool", "index", "pad", "concat"))]
+    names = [
+        name
+        for name in SMOOTH
+        if name.startswith(("conv", "grouped", "pool", "index", "pad", "concat"))
+    ]
     list(map(reference, names))
     supports = executable.supports
 

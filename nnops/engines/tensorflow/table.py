@@ -1,5 +1,6 @@
 """Each primitive in TensorFlow. A row takes the inputs' values, then the attributes."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -161,6 +162,12 @@ def _blocked_sum(x: tf.Tensor, *, axes: tuple[int, ...], keepdims: bool) -> tf.T
     return tf.reduce_sum(x, axes, keepdims)
 
 
+def _conv_input_gradient(
+    dy: tf.Tensor, kernel: tf.Tensor, *dims: tf.Tensor, shape: Any, **attrs: Any
+) -> tf.Tensor:
+    return windows.conv_input_gradient(dy, kernel, tf.cast(_shape(shape, dims), tf.int32), **attrs)
+
+
 def _carry(kept: tf.Tensor, fresh: tf.Tensor, *, axis: int) -> tf.Tensor:
     rows, batch = _size(kept, axis), _size(fresh, axis)
     fits = tf.debugging.Assert((rows == 0) | (rows == batch), ["the batch size changed"])
@@ -244,9 +251,9 @@ TABLE: dict[str, Row] = {
     "blocked_sum": _blocked_sum,
     "scatter_add": _scatter_add,
     "index_gradient": _index_gradient,
-    "conv_input_gradient": lambda dy, kernel, *dims, shape, **attrs: windows.conv_input_gradient(
-        dy, kernel, tf.cast(_shape(shape, dims), tf.int32), **attrs
-    ),
+    "conv_input_gradient": _conv_input_gradient,
+    # The kernel's gradient has no such row, since on a GPU TensorFlow's adds in no fixed order.
+    "depthwise_input_gradient": functools.partial(_conv_input_gradient, is_depthwise=True),
     "conv_kernel_gradient": windows.conv_kernel_gradient,
     "pool_gradient": windows.pool_gradient,
     "checked": checked,

@@ -148,12 +148,19 @@ def conv_input_gradient(
     strides: Pair,
     padding: str,
     dilation: Pair,
+    is_depthwise: bool = False,
 ) -> tf.Tensor:
-    if dilation == (1, 1):
-        return tf.nn.conv2d_transpose(dy, kernel, shape, strides, padding.upper())
+    def transposed(dy: tf.Tensor, shape: tf.Tensor, strides: Pair, padding: str) -> tf.Tensor:
+        if not is_depthwise:
+            return tf.nn.conv2d_transpose(dy, kernel, shape, strides, padding)
+        filters, steps = tf.transpose(kernel, (0, 1, 3, 2)), [1, *strides, 1]
+        return tf.nn.depthwise_conv2d_backprop_input(shape, filters, dy, steps, padding)
+
+    if dilation == (1, 1) and (strides[0] == strides[1] or not is_depthwise):
+        return transposed(dy, shape, strides, padding.upper())
     dy, margins = _dealt(dy, shape[1:3], kernel.shape, strides, padding, dilation)
     parts = tf.add(tf.shape(dy)[:3], [0, kernel.shape[0] - 1, kernel.shape[1] - 1])
-    dx = tf.nn.conv2d_transpose(dy, kernel, tf.concat([parts, shape[3:]], 0), 1, "VALID")
+    dx = transposed(dy, tf.concat([parts, shape[3:]], 0), (1, 1), "VALID")
     return tf.batch_to_space(dx, dilation, margins)
 
 

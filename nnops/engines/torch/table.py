@@ -117,6 +117,12 @@ def _matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return torch.matmul(a.contiguous() if a.ndim > 2 and b.ndim == 2 else a, b)
 
 
+def _conv_input_gradient(
+    dy: torch.Tensor, kernel: torch.Tensor, *dims: torch.Tensor, shape: Any, **attrs: Any
+) -> torch.Tensor:
+    return windows.conv_input_gradient(dy, kernel, _shape(shape, dims), **attrs)
+
+
 def _random(
     key: torch.Tensor, *dims: torch.Tensor, shape: Any, distribution: str, dtype: str
 ) -> torch.Tensor:
@@ -186,8 +192,10 @@ TABLE: dict[str, Row] = {
     "blocked_sum": _blocked_sum,
     "scatter_add": _scatter_add,
     "index_gradient": _index_gradient,
-    "conv_input_gradient": lambda dy, kernel, *dims, shape, **attrs: windows.conv_input_gradient(
-        dy, kernel, _shape(shape, dims), **attrs
+    "conv_input_gradient": _conv_input_gradient,
+    "depthwise_input_gradient": _conv_input_gradient,
+    "depthwise_kernel_gradient": lambda x, dy, **attrs: windows.conv_kernel_gradient(
+        x, dy, groups=x.shape[3], **attrs
     ),
     "conv_kernel_gradient": windows.conv_kernel_gradient,
     "pool_gradient": windows.pool_gradient,

@@ -93,7 +93,8 @@ def _conv_backward(
     which: int,
 ) -> torch.Tensor:
     """The gradient of the image (0) or of the filters (1), whose own values are not read."""
-    options = strides, [before for before, _ in margins], dilation, False, (0, 0), 1
+    groups = image.shape[1] // filters.shape[1]
+    options = strides, [before for before, _ in margins], dilation, False, (0, 0), groups
     wanted = [i == which for i in range(3)]
     found = aten.convolution_backward(
         dy.permute(0, 3, 1, 2), image, filters, None, *options, wanted
@@ -120,9 +121,16 @@ def conv_input_gradient(
 
 
 def conv_kernel_gradient(
-    x: torch.Tensor, dy: torch.Tensor, *, window: Pair, strides: Pair, padding: str, dilation: Pair
+    x: torch.Tensor,
+    dy: torch.Tensor,
+    *,
+    window: Pair,
+    strides: Pair,
+    padding: str,
+    dilation: Pair,
+    groups: int = 1,
 ) -> torch.Tensor:
-    kernel = x.new_empty(*window, x.shape[3], dy.shape[3])
+    kernel = x.new_empty(*window, x.shape[3] // groups, dy.shape[3])
     if not dy.numel():
         return kernel.zero_()
     margins = _margins(x.shape[1:3], geometry.spans(window, dilation), strides, padding)

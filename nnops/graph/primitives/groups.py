@@ -5,18 +5,17 @@ import itertools
 import operator
 from typing import Any
 
-import numpy as np
-
 from nnops.errors import ShapeError
 from nnops.graph import geometry, sizes
-from nnops.graph.backward import reshaped, sizes_of
-from nnops.graph.build import apply
+from nnops.graph.backward import pull_through, reshaped, sizes_of
+from nnops.graph.build import apply, apply_sized, fill_shape
 from nnops.graph.compose import as_tensor, binary, size
 from nnops.graph.geometry import Pair
-from nnops.graph.primitives.checks import FLOAT, at_least, expect_shape, shared_dtype
+from nnops.graph.primitives.checks import FLOAT, at_least, expect_shape, shared_dtype, tuple_of
+from nnops.graph.primitives.shapes import SHAPE, Static, given_sizes
 from nnops.graph.primitives.windows import CONV, kernel_spans, window_counts, window_rows
-from nnops.graph.registry import define
-from nnops.graph.spec import Spec
+from nnops.graph.registry import Backward, Gradients, define
+from nnops.graph.spec import INT64, Spec
 from nnops.graph.tensor import Tensor
 
 
@@ -52,16 +51,16 @@ def _padded(x: Tensor, axis: int, span: int, stride: int, padding: str) -> Tenso
     return apply("take", x, at, axis=axis)  # which fails if no window fits
 
 
-def _depthwise(x: Tensor, kernel: Tensor, strides: Pair, padding: str, dilation: Pair) -> Tensor:
-    """A sum of shifted images, each scaled by one tap."""
+def _shifted_sum(
+    x: Tensor, kernel: Tensor, *, strides: Pair, padding: str, dilation: Pair
+) -> Tensor:
+    """`depthwise`, as a sum of shifted images that are each scaled by one tap."""
     slices = []
     for axis, taps, stride, spacing in zip((1, 2), kernel.shape, strides, dilation, strict=False):
         span = geometry.dilated(taps, spacing)
         x = _padded(x, axis, span, stride, padding)
         starts = range(0, span, spacing)
         slices.append([slice(at or None, at - span + 1 or None, stride) for at in starts])
-    if (copies := kernel.shape[3] // x.shape[3]) > 1:
-        x = apply("take", x, as_tensor(np.arange(kernel.shape[3]) // copies), axis=3)
     terms = (
         x[:, down, across] * kernel[i, j, 0]
         for (i, down), (j, across) in itertools.product(*map(enumerate, slices))
@@ -73,7 +72,9 @@ def _by_parts(x: Tensor, kernel: Tensor, *, groups: int, **attrs: Any) -> Tensor
     inputs, filters = kernel.shape[2], kernel.shape[3] // groups
     x = x if x.shape[3] else reshaped(x, [*sizes_of(x)[:3], groups * inputs])
     if inputs == 1:
-        return _depthwise(x, kernel, **attrs)
+        copied = apply("arange", as_tensor(kernel.shape[3], INT64)) // filters
+        x = x if filters == 1 else apply("take", x, copied, axis=3)
+        return apply("depthwise", x, kernel, **attrs)
     parts = [
         apply(
             "conv",
@@ -94,4 +95,56 @@ define(
     rows=window_rows,
     decompose=_by_parts,
     is_costly=True,
+)
+
+
+def _depthwise_gradient(back: Backward, x: Tensor, kernel: Tensor, **attrs: Any) -> Gradients:
+    return (
+        apply_sized("depthwise_input_gradient", [back.dy, kernel], sizes_of(x), **attrs),
+        apply("depthwise_kernel_gradient", x, back.dy, window=tuple(kernel.shape[:2]), **attrs),
+    )
+
+
+def _pulled(x: Tensor, kernel: Tensor, dy: Tensor, position: int, attrs: dict[str, Any]) -> Any:
+    """The gradient for one operand, whose own values do not matter."""
+    wanted = [i == position for i in range(2)]
+    return pull_through(functools.partial(_shifted_sum, **attrs), [x, kernel], [dy], wanted)[
+        position
+    ]
+
+
+def _input_gradient(dy: Tensor, kernel: Tensor, *dims: Tensor, shape: Static, **attrs: Any) -> Any:
+    image = apply_sized("broadcast_to", as_tensor(0, dy.dtype), fill_shape(shape, dims))
+    return _pulled(image, kernel, dy, 0, attrs)
+
+
+def _kernel_gradient(x: Tensor, dy: Tensor, *, window: Pair, **attrs: Any) -> Any:
+    kernel = apply_sized("broadcast_to", as_tensor(0, dy.dtype), [*window, 1, size(x, 3)])
+    return _pulled(x, kernel, dy, 1, attrs)
+
+
+# `grouped_conv` with one channel and one filter in each group, and its two gradients.
+_INTERNAL: dict[str, Any] = {"is_costly": True, "is_internal": True}
+define(
+    "depthwise",
+    lambda x, kernel, **attrs: _grouped_conv(x, kernel, groups=kernel.shape[3], **attrs),
+    attrs=CONV,
+    decompose=_shifted_sum,
+    gradient=_depthwise_gradient,
+    **_INTERNAL,
+)
+define(
+    "depthwise_input_gradient",
+    lambda dy, kernel, *dims, shape, **_: Spec(given_sizes(shape, dims), dy.dtype),
+    attrs={**SHAPE, **CONV},
+    decompose=_input_gradient,
+    first_size=2,
+    **_INTERNAL,
+)
+define(
+    "depthwise_kernel_gradient",
+    lambda x, dy, *, window, **_: Spec((*window, 1, x.sizes[3]), dy.dtype),
+    attrs={**CONV, "window": tuple_of(at_least(1), 2)},
+    decompose=_kernel_gradient,
+    **_INTERNAL,
 )

@@ -18,12 +18,6 @@ typedef struct {
     Finish finish;
 } Job;
 
-/* The pixel under a tap. One in the padding wraps around, to beyond `axis->pixels`. */
-INLINE size_t pixel(const Axis *axis, size_t window, size_t tap)
-{
-    return window * axis->stride + tap * axis->dilation - axis->pad;
-}
-
 INLINE size_t window_size(const Windows *w) { return w->y.taps * w->x.taps * w->channels; }
 
 static bool allocate_scratch(Job *job, int threads)
@@ -84,8 +78,6 @@ static void flatten(const Job *job, size_t first, size_t count, float *flat)
             return;
     }
 }
-
-INLINE size_t window_count(const Windows *w) { return w->batch * w->y.windows * w->x.windows; }
 
 /* Whether each window is one pixel and each pixel a window, so that the image is flat already. */
 static bool is_pointwise(const Windows *w)

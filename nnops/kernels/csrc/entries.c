@@ -217,6 +217,27 @@ ENTRY(conv_kernel_gradient)
     needs_memory(in, conv_kernel_gradient(&w, image, dy, gradient, in->threads));
 }
 
+ENTRY(depthwise)
+{
+    ARRAY(float, features); ARRAY(const float, image); ARRAY(const float, kernel);
+    Windows w = read_windows(in);
+    needs_memory(in, depthwise(&w, image, kernel, features, read_finish(in), in->threads));
+}
+
+ENTRY(depthwise_input_gradient)
+{
+    ARRAY(float, image); ARRAY(const float, dy); ARRAY(const float, kernel);
+    Windows w = read_windows(in);
+    depthwise_input_gradient(&w, dy, kernel, image, in->threads);
+}
+
+ENTRY(depthwise_kernel_gradient)
+{
+    ARRAY(float, gradient); ARRAY(const float, image); ARRAY(const float, dy);
+    Windows w = read_windows(in);
+    needs_memory(in, depthwise_kernel_gradient(&w, image, dy, gradient, in->threads));
+}
+
 ENTRY(pool)
 {
     ARRAY(float, features); ARRAY(const float, image);
@@ -277,4 +298,5 @@ const Entry ENTRIES[] = {
     LISTED(pack), LISTED(matmul), LISTED(batched_matmul), LISTED(conv), LISTED(conv_pool),
     LISTED(conv_transpose), LISTED(conv_kernel_gradient), LISTED(pool), LISTED(pool_gradient),
     LISTED(pack_rnn), LISTED(rnn_forward), LISTED(rnn_backward),
-    LISTED(scatter_add_integers), LISTED(argsort), {0}};
+    LISTED(scatter_add_integers), LISTED(argsort), LISTED(depthwise),
+    LISTED(depthwise_input_gradient), LISTED(depthwise_kernel_gradient), {0}};

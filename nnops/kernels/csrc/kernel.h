@@ -217,6 +217,8 @@ typedef struct {
                      size_t count, size_t run);
     void (*copy_runs)(const float *from, size_t from_stride, float *to, size_t to_stride,
                       size_t count, size_t run);
+    void (*dot_channels)(const float *const *a, const float *const *b, size_t terms,
+                         size_t channels, bool adds, float *y);
     void (*pool_patch)(const Patch *, const float *x, bool average, float *y);
     void (*unpool_patch)(const Patch *, const float *x, const float *peaks, const float *dy,
                          float *dx);
@@ -295,12 +297,19 @@ typedef struct {
     size_t pixels, windows, taps, stride, dilation, pad;
 } Axis;
 
+/* The pixel under a tap. One in the padding wraps around, to beyond `axis->pixels`. */
+INLINE size_t pixel(const Axis *axis, size_t window, size_t tap)
+{
+    return window * axis->stride + tap * axis->dilation - axis->pad;
+}
+
 /* An image [batch, y.pixels, x.pixels, channels] and its [batch, y.windows, x.windows, filters]. */
 typedef struct {
     size_t batch, channels, filters;
     Axis y, x;
 } Windows;
 
+INLINE size_t window_count(const Windows *w) { return w->batch * w->y.windows * w->x.windows; }
 INLINE size_t image_size(const Windows *w) { return w->y.pixels * w->x.pixels * w->channels; }
 
 bool conv(const Windows *, const float *image, const float *packed, float *features, Finish finish,
@@ -313,6 +322,12 @@ bool conv_pool(const Windows *, const float *image, const float *packed, Finish 
                const Windows *pooling, bool average, float *pooled, int threads);
 bool conv_kernel_gradient(const Windows *, const float *image, const float *dy, float *gradient,
                           int threads);
+bool depthwise(const Windows *, const float *image, const float *kernel, float *features, Finish,
+               int threads);
+void depthwise_input_gradient(const Windows *, const float *dy, const float *kernel, float *image,
+                              int threads);
+bool depthwise_kernel_gradient(const Windows *, const float *image, const float *dy,
+                               float *gradient, int threads);
 /* Of a maximum; or with no `peaks`, of an average. */
 void pool_gradient(const Windows *, const float *image, const float *peaks, const float *dy,
                    float *dx, int threads);

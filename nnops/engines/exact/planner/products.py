@@ -13,6 +13,7 @@ from nnops.graph import Tensor, geometry
 from nnops.graph.sizes import Dim
 
 _LONGEST = 2**30  # of a window or a stride, so that no tap's position can overflow
+_FINISHING = ("matmul", "conv", "depthwise")  # whose last two arguments are a bias and a relu
 
 
 def _matrix(b: Builder, view: View) -> tuple[View, list[Any]]:
@@ -105,6 +106,22 @@ def _conv_kernel_gradient(b: Builder, node: Tensor, x: Tensor, dy: Tensor) -> Vi
     return y
 
 
+def _depthwise(b: Builder, node: Tensor, first: Tensor, second: Tensor, *dims: Tensor) -> View:
+    """Also its gradients, which have the same three arrays in other roles."""
+    image, features, kernel = {
+        "depthwise": (first, node, second),
+        "depthwise_input_gradient": (node, first, second),
+        "depthwise_kernel_gradient": (first, second, node),
+    }[node.primitive]
+    for x in image, features:
+        b.require_equal(x.sizes[3], kernel.sizes[3], "got {} channels for a kernel of {}")
+    windows = _windows(b, image.sizes, features.sizes, kernel.shape, node.attrs)
+    operands, call = [b.contiguous(first), b.contiguous(second)], b.call()
+    finish = (0, False) if features is node else ()
+    call.add(node.primitive, y := call.new(node.sizes), *operands, *windows, *finish)
+    return y
+
+
 def _pool(b: Builder, node: Tensor, x: Tensor) -> View:
     windows = _windows(b, x.sizes, node.sizes, node.attrs["window"], node.attrs)
     image, call = b.contiguous(x), b.call()
@@ -124,14 +141,14 @@ def _pool_gradient(b: Builder, node: Tensor, x: Tensor, y: Tensor, dy: Tensor) -
 def finished_by_product(b: Builder, node: Tensor) -> View | None:
     """Let a product add a bias, rectify and pool while its result is in cache. No bit changes."""
     source = node.inputs[0]
-    is_made_here = source.primitive in ("matmul", "conv") or ("finishing", source) in b.shared
+    is_made_here = source.primitive in _FINISHING or ("finishing", source) in b.shared
     if node.primitive not in ("add", "relu", "pool") or not is_made_here or b.readers[source] != 1:
         return None
     y = b.values[source]
     call = y.buffer.writer
     kernel, operands = call.instructions[-1]
     # A size that was read since may have checks that would come too late for this call.
-    if kernel not in ("matmul", "conv") or call.after is not b.latest_load:
+    if kernel not in _FINISHING or call.after is not b.latest_load:
         return None
     if node.primitive == "relu":
         operands[-1] = True
@@ -158,6 +175,9 @@ PRODUCTS: dict[str, Row] = {
     "conv_transpose": _conv_transpose,
     "conv_input_gradient": _conv_transpose,
     "conv_kernel_gradient": _conv_kernel_gradient,
+    **dict.fromkeys(
+        ("depthwise", "depthwise_input_gradient", "depthwise_kernel_gradient"), _depthwise
+    ),
     "pool": _pool,
     "pool_gradient": _pool_gradient,
 }

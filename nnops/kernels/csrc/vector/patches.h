@@ -21,6 +21,33 @@ static void add_runs(const float *from, size_t from_stride, float *to, size_t to
     }
 }
 
+INLINE void dot_vectors(const float *const *a, const float *const *b, size_t terms, size_t first,
+                        const int vectors, size_t left, bool adds, float *y)
+{
+    vec sums[8] = {0};
+    for (size_t k = 0; k < terms; k++)
+        UNROLL for (int i = 0; i < vectors; i++)
+            sums[i] = fused(load_first(a[k] + first + i * LANES, left),
+                            load_first(b[k] + first + i * LANES, left), sums[i]);
+    UNROLL for (int i = 0; i < vectors; i++) {
+        float *to = y + first + i * LANES;
+        store_first(to, adds ? load_first(to, left) + sums[i] : sums[i], left);
+    }
+}
+
+/* One block of a dot product for each channel c: the sum of a[k][c] * b[k][c], as or onto y[c]. */
+static void dot_channels(const float *const *a, const float *const *b, size_t terms,
+                         size_t channels, bool adds, float *y)
+{
+    size_t first = 0;
+    for (; first + 8 * LANES <= channels; first += 8 * LANES)
+        dot_vectors(a, b, terms, first, 8, LANES, adds, y);
+    for (; first + 4 * LANES <= channels; first += 4 * LANES)
+        dot_vectors(a, b, terms, first, 4, LANES, adds, y);
+    for (; first < channels; first += LANES)
+        dot_vectors(a, b, terms, first, 1, channels - first, adds, y);
+}
+
 /* Runs a statement with `at` set to the place of channel `first` in each pixel of the patch. */
 #define EACH_PIXEL(p, first)                                                                  \
     for (size_t i = 0; i < p.height && GOES_ON; i++)                                          \

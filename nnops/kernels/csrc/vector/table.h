@@ -24,6 +24,7 @@ const Isa ISA = {
     .extremes = column_extremes,
     .add_runs = add_runs,
     .copy_runs = copy_runs,
+    .dot_channels = dot_channels,
     .pool_patch = pool_patch,
     .unpool_patch = unpool_patch,
     .cell = cell,
