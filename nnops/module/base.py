@@ -127,7 +127,10 @@ class NNOps(Op):
     def summary(self) -> str:
         """Print, and return, a table of ops, shapes, roles and parameter counts."""
         print(text := summaries.table(self))
-        return text
+        return summaries.Printed(text)
+
+    def _repr_html_(self) -> str:
+        return summaries.html_table(self)
 
     def __repr__(self) -> str:
         return summaries.one_line(self)
