@@ -31,7 +31,7 @@ def check_lengths_passed_over(op: Op, X: Any, outputs: Any, lengths: Any) -> Non
         return
     if mask := step_mask_on(x):  # Only lengths that the mask knows nothing of can do harm.
         is_resized = results[0].ndim > 2 and results[0].sizes[1] != x.sizes[1]
-        is_harmful = is_resized and mask.lengths is not lengths and step_mask_on(results[0])
+        is_harmful = is_resized and mask.lengths is not lengths and bool(step_mask_on(results[0]))
     else:
         is_harmful = not masks_of(x) and _mixes_steps(x, results)
     if is_harmful:

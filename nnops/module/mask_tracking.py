@@ -115,7 +115,7 @@ def _by_mode(training: Tensor, deploying: Tensor) -> Masks:
         {mask.axes: mask for mask in _known(x) if isinstance(mask, Mask)}
         for x in (training, deploying)
     ]
-    found: list[Mask | Lost] = []
+    found: list[Mask] = []
     for axes, mask in (sides[1] | sides[0]).items():
         a, b = (
             side[axes].real if axes in side else K.ones([K.shape(x)[i] for i in axes], "bool")
@@ -125,7 +125,7 @@ def _by_mode(training: Tensor, deploying: Tensor) -> Masks:
             real = a if a is b else apply("by_mode", a, b)
         found.append(replace(mask, real=real, is_zeroed=False))
     lost = [mask for x in (training, deploying) for mask in _known(x) if isinstance(mask, Lost)]
-    return _joined([mask for mask in found if not lost or len(mask.axes) == 1] + lost)
+    return _joined([*(mask for mask in found if not lost or len(mask.axes) == 1), *lost])
 
 
 def _after_loop(x: Tensor) -> Masks:

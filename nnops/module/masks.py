@@ -166,11 +166,13 @@ def prepared(
     X = map_tensors(lambda x: _zeroed(x, _named(masks_of(x), place)) if masks_of(x) else x, X)
     first, own = tensors_in(X)[0], signature_of(op._call_target()).keywords
     mask = next((m for m in masks_of(first) if isinstance(m, Mask) and len(m.axes) == 2), None)
-    if op._needs_mask(first.ndim, (mask.axes if mask else op._step_axes())[1]):
-        if "step_mask" not in own:
-            _check_override(op)
-        elif (real := needed_mask(first, op._step_axes())) is not None:
-            kwargs["step_mask"] = real
+    is_needed = op._needs_mask(first.ndim, (mask.axes if mask else op._step_axes())[1])
+    if is_needed and "step_mask" not in own:
+        _check_override(op)
+    # Once loaded, a subclass asks for the mask whether it needs it or not.
+    is_given = "step_mask" in own and (is_needed or not is_built_in(op))
+    if is_given and (real := needed_mask(first, op._step_axes())) is not None:
+        kwargs["step_mask"] = real
     reads_steps = is_built_in(op) and ("lengths" in own or "step_mask" in own)
     if mask and reads_steps and mask.lengths is kwargs.get("lengths"):
         kwargs.pop("lengths", None)  # The mask has followed every stride since, and they have not.

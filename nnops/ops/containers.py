@@ -31,6 +31,7 @@ class Container(NNOps):
         found = [child._keywords() for child in self.children]
         named = {keyword for taken in found for keyword in taken.keywords}
         named -= {"training", "step_mask"}  # These reach the children by themselves.
+        named |= {"step_mask"}.intersection(super()._keywords().keywords)
         return Signature(named, any(taken.any_keyword for taken in found))
 
     def _takes_many(self) -> bool:

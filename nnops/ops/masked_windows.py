@@ -31,12 +31,10 @@ def _any_within(mask: Tensor, span: int, stride: int) -> Tensor:
 
 def window_mask(mask: Tensor, span: int, stride: int, pad: str | Widths) -> Tensor:
     """Which windows of `span` steps are real."""
-    if pad == "same":
-        return (
-            mask
-            if stride == 1
-            else _any_within(K.pad(mask, [(0, 0), (0, stride - 1)]), stride, stride)
-        )
+    if pad == "same" and stride == 1:
+        return mask
+    if pad == "same":  # One window more, so that even an empty axis has one.
+        return _any_within(K.pad(mask, [(0, 0), (0, 2 * stride - 1)]), stride, stride)[:, :-1]
     before, after = {"valid": (0, 0), "causal": (span - 1, 0)}[pad] if isinstance(pad, str) else pad
     if before + after == span - 1:
         return mask[:, ::stride]
@@ -104,8 +102,8 @@ def _pool_real(
     """`"valid"` pooling over the `real` steps. `x` is zero at the others."""
     if mode == "max":
         return K.pool(K.where(real, x, -math.inf), window, strides)
-    along_time = [[sizes[0], 1][: len(window)] for sizes in (window, strides)]
-    share = K.pool(K.cast(real, x.dtype), *along_time, mode="avg")  # type: ignore[arg-type]
+    across = [1] * (len(window) - 1)
+    share = K.pool(K.cast(real, x.dtype), [window[0], *across], [strides[0], *across], mode="avg")
     return K.pool(x, window, strides, mode="avg") / K.where(share > 0, share, 1)
 
 

@@ -173,19 +173,22 @@ def test_a_users_own_mask_keyword_is_left_alone():
     assert (op(ZEROED, mask=MASK.astype(np.float32))[~MASK] == 1).all()
 
 
-def test_a_subclass_hands_on_its_bases_new_mask_or_is_refused():
-    class Inherits(N.Conv):
-        pass
+@pytest.mark.parametrize(
+    ("base", "arguments"),
+    [(N.Conv, (2, 3, 2, "same")), (N.LayerNorm, ()), (N.GRU, (2,)), (N.Bidirectional, (N.GRU(2),))],
+)
+def test_a_subclass_that_was_called_with_a_mask_takes_one_after_loading(base, arguments):
+    model = reporting(type("Inherits", (base,), {})(*arguments))
+    expected = model(X, step_mask=MASK)
+    for ours, theirs in zip(reloaded(model)(X, step_mask=MASK), expected, strict=True):
+        assert_same_bits(ours, theirs)
 
+
+def test_a_subclass_that_would_drop_the_mask_is_refused():
     class Forgets(N.Conv):
         def _apply(self, X):
             return super()._apply(X)
 
-    model = reporting(Inherits(2, 3, 2, "same"))
-    for ours, theirs in zip(
-        model(X, step_mask=MASK), reloaded(model)(X, step_mask=MASK), strict=True
-    ):
-        assert_same_bits(ours, theirs)
     with pytest.raises(ArgumentError, match="Forgets got a masked input.*add that keyword"):
         Forgets(2, 3)(X, step_mask=MASK)
 
@@ -280,6 +283,11 @@ def test_an_rnn_skips_masked_steps(make):
     y = rnn(X, step_mask=MASK)
     for row, real in enumerate(MASK):
         assert_same_bits(y[row, real], rnn(X[row, real][None])[0])
+
+
+def test_a_batch_with_no_steps_takes_a_mask():
+    model = N.Sequence([N.Conv(2, 3, 2, "same"), N.Bidirectional(N.GRU(2)), N.GlobalPool()])
+    assert model(X[:, :0], step_mask=MASK[:, :0]).tolist() == [[0] * 4] * 4
 
 
 def test_a_stateful_rnn_carries_its_state_over_masked_steps():

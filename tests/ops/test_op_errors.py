@@ -29,7 +29,7 @@ from nnops.errors import OutOfRangeError
         (N.TransposeConv, {"num_filters": 2, "filter_size": 3, "output_padding": -1}),
         (N.TransposeConv, {"num_filters": 2, "filter_size": 3, "output_padding": 1}),
         (N.Pool, {"pool_size": ()}),
-        (N.Pool, {"pad": "causal"}),
+        (N.Pool, {"pad": "full"}),
         (N.Pool, {"mode": ["max"]}),
         (N.Upsample, {"size": True}),
         (N.Upsample, {"output_padding": 0.5}),
