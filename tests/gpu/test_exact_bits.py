@@ -1,5 +1,6 @@
 """The exact engine gives a CPU's bits on a GPU."""
 
+import importlib
 import json
 
 import digest_cases
@@ -14,6 +15,7 @@ from test_gradient_rules import SMOOTH, derivatives
 
 import nnops
 from nnops import backend as K
+from nnops import training
 from nnops.graph import apply, geometry, items
 from nnops.graph.traversal import leaves
 
@@ -190,9 +192,10 @@ def test_a_recurrence(monkeypatch, mode, form, batch, time, width, units, longes
         models.Net("mlp", (101, 601), (311,)),
         models.Net("conv", (37, 31, 29, 3), (23, 45)),
         models.Net("transformer", (13, 51, 105), (2, 105, 3, 401)),
+        models.Net("transformer", (6, 7, 9), (1, 9, 3, 11)),
         models.Net("lstm", (9, 30, 20), (50,)),
     ],
-    ids=lambda net: net.kind,
+    ids=lambda net: f"{net.kind}-{net.shape[0]}",
 )
 def test_training_steps(net):
     def compute():
@@ -201,3 +204,37 @@ def test_training_steps(net):
         return losses, [K.get_value(variable) for variable in step.program().variables]
 
     check(compute)
+
+
+@pytest.mark.parametrize("name", ["ragged_lstm", "batch_norm", "dropout"])
+def test_training_steps_in_shards_of_which_some_are_empty(monkeypatch, name):
+    monkeypatch.syspath_prepend(ROOT / "tests" / "distributed")
+    scenarios = importlib.import_module("step_scenarios")
+
+    def compute():
+        found = scenarios.run(getattr(scenarios, name), lambda step: cluster.function(step, 3))
+        return found["outputs"], found["values"]
+
+    cluster = training.join_cluster()
+    check(compute)
+
+
+def test_loops_and_branches_that_take_another_path_at_each_call(capfd):
+    x, limit = K.placeholder((5,)), K.placeholder(())
+
+    def body(y):
+        return K.cond(y[0] > 1, lambda: K.debug_print(y, "grown") * 1.5, lambda: y + K.tanh(y * y))
+
+    y = K.while_loop(lambda y: K.sum(y * y) < limit, body, x, 20)
+    feeds = [(np.abs(randn(5, seed=n % 2)), n * n * 9) for n in (3, 0, 8, 3, 8, 1, 10**6, 3)]
+    check_function([x, limit], y, *feeds)
+    printed = "".join(capfd.readouterr())
+    assert "grown" in printed
+    assert printed == 2 * printed[: len(printed) // 2]
+    check_function([x, limit], K.gradients(y, x), *feeds)
+
+
+def test_the_ctc_loss():
+    labels = np.random.default_rng(0).integers(1, 7, (5, 4))
+    lengths = np.array([4, 0, 2, 3, 1]), np.array([13, 5, 9, 13, 1])
+    check_with_gradients(K.losses.ctc, labels, randn(5, 13, 7), *lengths)
