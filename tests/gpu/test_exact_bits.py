@@ -1,6 +1,7 @@
 """The exact engine gives a CPU's bits on a GPU."""
 
 import importlib
+import itertools
 import json
 
 import digest_cases
@@ -99,7 +100,17 @@ def test_an_op(case):
 
 
 @pytest.mark.parametrize(
-    "shape", [(1, 5), (3, 70001), (70001, 3), (257, 33, 65), (2, 0, 3), (40, 9, 1), (5, 513, 40)]
+    "shape",
+    [
+        (1, 5),
+        (3, 70001),
+        (70001, 3),
+        (257, 33, 65),
+        (2, 0, 3),
+        (40, 9, 1),
+        (5, 513, 40),
+        (3, 2500, 7),
+    ],
 )
 def test_reductions(shape):
     x, outputs = K.placeholder(shape), []
@@ -137,6 +148,14 @@ def test_each_tile_of_a_product(monkeypatch, tile, sizes):
     check_with_gradients(lambda a, b, bias: K.relu(a @ b + bias), *arrays)
 
 
+def test_a_long_product_in_several_rounds(monkeypatch):
+    from nnops.engines.exact.cuda import products
+
+    monkeypatch.setattr(products, "_MOST_SCRATCH", 5 * 7 * 9)  # room for five of its 14 chains
+    arrays = randn(7, 3500), randn(3500, 9, seed=1), randn(9, seed=2)
+    check_with_gradients(lambda a, b, bias: K.relu(a @ b + bias), *arrays)
+
+
 def test_products_in_a_batch_of_many_axes():
     check_with_gradients(K.matmul, randn(2, 1, 3, 1, 2, 9, 300), randn(2, 1, 3, 1, 300, 12))
 
@@ -149,9 +168,22 @@ def test_convolution_and_pooling(channels, padding, strides, dilation):
     def build(x, kernel):
         y = apply("conv", x, kernel, dilation=dilation, padding=padding, strides=strides)
         pooling = {"window": (3, 2), "padding": padding, "strides": (2, 1)}
-        return [apply("pool", K.relu(y), mode=mode, **pooling) for mode in ("max", "avg")]
+        apart = {**pooling, "window": (2, 2), "strides": (3, 2)}
+        kinds = itertools.product(("max", "avg"), (pooling, apart))
+        return [apply("pool", K.relu(y), mode=mode, **attrs) for mode, attrs in kinds]
 
     check_with_gradients(build, randn(5, 19, 17, channels), randn(3, 3, channels, 21, seed=1))
+
+
+@pytest.mark.parametrize("window", [(3, 2), (17, 16)])
+@pytest.mark.parametrize(
+    ("padding", "strides", "dilation"), [("same", (2, 1), (1, 2)), ("valid", (1, 3), (1, 1))]
+)
+def test_depthwise_convolution(window, padding, strides, dilation):
+    def build(x, kernel, bias):
+        return K.relu(K.conv(x, kernel, strides, padding, dilation, groups=7) + bias)
+
+    check_with_gradients(build, randn(5, 23, 21, 7), randn(*window, 1, 7, seed=1), randn(7, seed=2))
 
 
 def test_an_embedding_with_repeated_indices():

@@ -21,6 +21,7 @@ KERNELS = [
     "Product<Patches<1>, 1, Dense<0>, 1, 1, 32, 32, 8, 4, 4, 1>",
     "Product<Dense<1>, 0, Dense<1>, 0, 0, 32, 32, 8, 4, 4, 1>",
     *("Spread<TapShare>", "Spread<PoolShare>", "Rank", "Reorder<0>", "PackWeights"),
+    *("Depthwise", "DepthwiseInputGradient", "DepthwiseBlocks", "LongSum"),
     *("Step<ForwardCells<LSTM, 5>>", "Persistent<BackwardCells<GRU, 5>, 1>"),
     *("ResidentForward<GRU, 9, 1, 8>", "ResidentBackward<LSTM, 3, 1, 8>"),
 ]

@@ -14,6 +14,7 @@ Row = Callable[..., None]
 SUM_BLOCK, _STRANDS = 256, 8
 _WORDS = {1: "uint8_t", 2: "int16_t", 4: "int32_t", 8: "int64_t"}
 _MOST_WARPS = 4096
+_LONG_SUM = 2048  # terms, from which it pays to have other threads fetch them
 _FIRST_RUN = 64  # positions that are sorted before any merge
 
 
@@ -107,6 +108,8 @@ def _reduce(r: Recorder, y: Place, x: Place, number: int, on_integers: int, *siz
         total = "uint64_t" if on_integers else "double"
         kernel = f"RunningSum<REDUCE_{kind.removeprefix('blocked_')}, {term}, {total}, {term}>"
         r.launch("reductions", kernel, outer * inner, y, x, *sizes)
+    elif kind == "sum" and terms >= _LONG_SUM and outer * inner <= WARP * r.device.processors:
+        r.launch("reductions", "LongSum", ceil_div(outer * inner, 8), y, x, *sizes, threads=THREADS)
     elif kind == "sum" or terms <= SUM_BLOCK:
         r.launch("reductions", "Sum<float>", outer * inner * _STRANDS, y, x, *sizes, 1, terms)
     else:

@@ -111,34 +111,42 @@ class Product(NamedTuple):
     def into(self, r: Recorder, c: Place, ends: Ends = Ends()) -> None:  # noqa: B008
         """Record it, in one pass or with the chains side by side, whichever should be quicker."""
         number = self.chains.number
-        whole, tile = self._best(r, 1)
-        apart = self._best(r, number)[0] + 4000 + number * self.size * 4 / r.device.processors / 16
-        if number == 1 or number * self.size > _MOST_SCRATCH or whole <= apart:
-            self._launch(r, c, tile, 1, ends)
+        most = min(number, _MOST_SCRATCH // max(self.size, 1))  # chains that there is room for
+        folding = 4000 + number * self.size * 4 / r.device.processors / 16
+        if most < 2 or self._best(r, 0)[0] <= self._best(r, most)[0] * number / most + folding:
+            self._launch(r, c, range(0), ends)
             return
         with r.scratch():
-            self.chains_into(r, results := r.floats(number * self.size))
-            rows = math.prod(self.batch[:3]) * self.rows
-            fold(r, c, results, number, rows, self.columns, self.live_rows, ends)
+            results, done = r.floats(most * self.size), 0
+            sizes = math.prod(self.batch[:3]) * self.rows, self.columns, self.live_rows
+            while done < number:  # after the first round, the first result is the total so far
+                kept, start = (1, 0) if done else (0, ends.start)
+                apart = range(done, done := min(done + most - kept, number))
+                self._launch(r, results + 4 * kept * self.size, apart, Ends())
+                to, last = (
+                    (c, ends._replace(start=start)) if done == number else (results, Ends(start))
+                )
+                fold(r, to, results, kept + len(apart), *sizes, last)
 
     def chains_into(self, r: Recorder, results: Place) -> None:
         """Leave each chain's result apart, for the caller to add up."""
-        self._launch(r, results, self._best(r, self.chains.number)[1], self.chains.number, Ends())
+        self._launch(r, results, range(self.chains.number), Ends())
 
-    def _best(self, r: Recorder, splits: int) -> tuple[float, Tile]:
+    def _best(self, r: Recorder, apart: int) -> tuple[float, Tile]:
         def cycles(tile: Tile) -> float:
-            blocks = self._blocks(tile, splits)
-            depth = ceil_div(self.chains.depth, splits)
-            return tile.cycles(ceil_div(blocks, r.device.processors), depth)
+            depth = ceil_div(self.chains.depth, self.chains.number if apart else 1)
+            return tile.cycles(ceil_div(self._blocks(tile, apart), r.device.processors), depth)
 
         fitting = (tile for tile in TILES if tile.shared_bytes(True) <= r.device.shared_bytes)
         return min((cycles(tile), tile) for tile in fitting)
 
-    def _blocks(self, tile: Tile, splits: int) -> int:
-        return splits * math.prod(self.batch[:3]) * tile.blocks(self.rows, self.columns)
+    def _blocks(self, tile: Tile, apart: int) -> int:
+        return (apart or 1) * math.prod(self.batch[:3]) * tile.blocks(self.rows, self.columns)
 
-    def _launch(self, r: Recorder, c: Place, tile: Tile, splits: int, ends: Ends) -> None:
-        a, b, blocks = self.a, self.b, self._blocks(tile, splits)
+    def _launch(self, r: Recorder, c: Place, apart: range, ends: Ends) -> None:
+        """Compute the chains that are `apart`, or if there are none, the whole product."""
+        _, tile = self._best(r, len(apart))
+        a, b, blocks = self.a, self.b, self._blocks(tile, len(apart))
         if blocks and (longest := max(self.rows, self.columns, self.chains.depth)) > _LONGEST:
             raise EngineError(f"a matrix on the GPU must have sides below 2**31, got {longest}")
         is_aligned = c.is_aligned and self.columns % 4 == 0
@@ -148,9 +156,9 @@ class Product(NamedTuple):
             f"Product<{', '.join(map(str, options))}>",
             blocks,
             *(c, *a.fields, *b.fields, self.rows, self.columns, self.live_rows, *self.chains),
-            *(splits, *ends, math.prod(self.batch[:3]), *self.batch),
+            *(apart[0] if apart else -1, *ends, math.prod(self.batch[:3]), *self.batch),
             threads=tile.threads,
-            shared_bytes=tile.shared_bytes(self.chains.number > splits),
+            shared_bytes=tile.shared_bytes(self.chains.number > 1 and not apart),
         )
 
 
@@ -269,6 +277,24 @@ def _conv_kernel_gradient(r: Recorder, y: Place, images: Place, dy: Place, *rest
     Product(a, b, w.terms, w.filters, Chains.of(w.number)).into(r, y)
 
 
+def _depthwise(r: Recorder, *arguments: Any) -> None:
+    *given, bias, relu = arguments
+    w = _Windows(*given[3:])
+    r.launch("images", "Depthwise", w.number * w.channels, *given, *Ends(0, bias, relu))
+
+
+def _depthwise_input_gradient(r: Recorder, *arguments: Any) -> None:
+    r.launch("images", "DepthwiseInputGradient", _Windows(*arguments[3:]).values, *arguments)
+
+
+def _depthwise_kernel_gradient(r: Recorder, y: Place, images: Place, dy: Place, *rest: int) -> None:
+    w = _Windows(*rest)
+    chains = Chains.of(w.number).number
+    results = r.floats(count := chains * w.terms)
+    r.launch("images", "DepthwiseBlocks", count, results, images, dy, *w, count)
+    fold(r, y, results, chains, 1, w.terms)
+
+
 def _pool(r: Recorder, features: Place, images: Place, *rest: int) -> None:
     w = _Windows(*rest[:-1])
     r.launch("images", "Pool", w.number * w.channels, features, images, *rest)
@@ -286,6 +312,9 @@ PRODUCTS: dict[str, Row] = {
     "conv_pool": _conv_pool,
     "conv_transpose": _conv_transpose,
     "conv_kernel_gradient": _conv_kernel_gradient,
+    "depthwise": _depthwise,
+    "depthwise_input_gradient": _depthwise_input_gradient,
+    "depthwise_kernel_gradient": _depthwise_kernel_gradient,
     "pool": _pool,
     "pool_gradient": _pool_gradient,
 }

@@ -122,10 +122,11 @@ template <Mode MODE, int UNITS, int IN_REGISTERS> struct ClusterForward : Kernel
                 read_next();
             if (pass.record)
                 later_entries = __ldg(&s.entries_from(step + 1));
+            __syncthreads(); /* after which no thread still reads the row */
             exchange.receive(step, gates);
             combine<MODE>(gates, last_a, h, c, saved);
             if (has_unit)
-                shared.row[unit] = h.value; /* every thread has sent, so none still reads this */
+                shared.row[unit] = h.value;
         }
         if (length)
             write_last();

@@ -17,14 +17,25 @@ struct Axis {
     INLINE int64_t first(int64_t window) const { return min(max(pixel(window, 0), 0LL), pixels); }
     INLINE int64_t last(int64_t window) const { return max(min(pixel(window, taps), pixels), 0LL); }
 
+    /* The window whose `tap` covers a pixel, or -1. */
+    INLINE int64_t window_over(int64_t at, int64_t tap) const
+    {
+        int64_t window = at + pad - tap * dilation;
+        return window >= 0 && (stride == 1 || !peel(window, stride)) && window < windows ? window : -1;
+    }
+
     /* Calls `use(window, tap)` for each window that covers a pixel, in order. */
     template <class Use> INLINE void covering(int64_t at, Use use) const
     {
-        for (int64_t tap = taps - 1; tap >= 0; tap--) {
-            int64_t window = at + pad - tap * dilation;
-            if (window >= 0 && (stride == 1 || !peel(window, stride)) && window < windows)
+        if (dilation == 1 && stride >= taps) { /* windows that do not overlap, as in most pools */
+            int64_t window = at + pad;
+            if (const int64_t tap = peel(window, stride); tap < taps && window < windows)
                 use(window, tap);
+            return;
         }
+        for (int64_t tap = taps - 1; tap >= 0; tap--)
+            if (const int64_t window = window_over(at, tap); window >= 0)
+                use(window, tap);
     }
 };
 
@@ -152,6 +163,92 @@ struct Pool : Kernel {
                 w.inside(image, row, column, [&](int64_t pixel) { peak = larger(x[pixel], peak); });
                 features[at] = peak.value + 0.0f;
             }
+        }
+    }
+};
+
+/* A dot product that takes its terms one by one. */
+struct Dot {
+    float blocks = NOTHING, chain = 0;
+    int count = 0;
+
+    INLINE void add(float a, float b)
+    {
+        if (count == SUM_BLOCK)
+            *this = {total(), 0, 0};
+        chain = fmaf(a, b, chain);
+        count++;
+    }
+
+    INLINE float total() const { return blocks + chain; }
+};
+
+/* A channel's value under a tap of a window, or zero in the padding. */
+INLINE float under_tap(const float *channel, const Windows &w, int64_t window, int64_t tap)
+{
+    const int64_t column = peel(window, w.x.windows), across = peel(tap, w.x.taps);
+    const int64_t i = w.y.pixel(peel(window, w.y.windows), tap), j = w.x.pixel(column, across);
+    return w.y.has(i) && w.x.has(j) ? channel[w.pixel_at(window, i, j)] : 0;
+}
+
+struct Depthwise : Kernel {
+    float *features;
+    const float *images, *kernel;
+    Windows w;
+    Ends ends;
+
+    INLINE void run() const
+    {
+        EACH_ITEM(at, w.window_at(w.batch, 0, 0) * w.channels) {
+            int64_t window = at;
+            const int64_t channel = peel(window, w.channels);
+            Dot dot;
+            for (int64_t tap = 0; tap < w.y.taps * w.x.taps; tap++)
+                dot.add(under_tap(images + channel, w, window, tap), kernel[tap * w.channels + channel]);
+            features[at] = ends.activated(dot.total() + ends.last(channel));
+        }
+    }
+};
+
+struct DepthwiseInputGradient : Kernel {
+    float *images;
+    const float *dy, *kernel;
+    Windows w;
+
+    INLINE void run() const
+    {
+        EACH_ITEM(at, w.pixel_at(w.batch, 0, 0)) {
+            int64_t image = at;
+            const int64_t channel = peel(image, w.channels), x = peel(image, w.x.pixels);
+            const int64_t y = peel(image, w.y.pixels);
+            Dot dot;
+            for (int64_t i = 0; i < w.y.taps; i++)
+                for (int64_t j = 0, row = w.y.window_over(y, i); row >= 0 && j < w.x.taps; j++)
+                    if (const int64_t column = w.x.window_over(x, j); column >= 0)
+                        dot.add(dy[w.window_at(image, row, column) * w.channels + channel],
+                                kernel[(i * w.x.taps + j) * w.channels + channel]);
+            images[at] = dot.total();
+        }
+    }
+};
+
+/* Gives [blocks, taps, channels]: each block's chain, over SUM_BLOCK windows. */
+struct DepthwiseBlocks : Kernel {
+    float *chains;
+    const float *images, *dy;
+    Windows w;
+    int64_t count;
+
+    INLINE void run() const
+    {
+        EACH_ITEM(at, count) {
+            int64_t block = at;
+            const int64_t channel = peel(block, w.channels), tap = peel(block, w.y.taps * w.x.taps);
+            const int64_t end = min((block + 1) * SUM_BLOCK, w.window_at(w.batch, 0, 0));
+            Dot dot;
+            for (int64_t window = block * SUM_BLOCK; window < end; window++)
+                dot.add(under_tap(images + channel, w, window, tap), dy[window * w.channels + channel]);
+            chains[at] = dot.total();
         }
     }
 };

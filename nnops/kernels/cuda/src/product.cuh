@@ -157,13 +157,13 @@ struct Product {
     typedef Slab<B, WIDTH, DEPTH, THREADS, !B_BY_ROWS> Right;
     static constexpr int SIDE = 4 * (Left::SIZE + Right::SIZE); /* in bytes */
 
-    float *c; /* [splits, matrices, rows, columns] */
+    float *c; /* [matrices, rows, columns], or that for each chain that is apart */
     A a;
     B b;
     int64_t rows, columns;
     const int *live_rows; /* if given, no row from that one on is read or written */
     Chains chains;
-    int64_t splits; /* 1, or one for each chain */
+    int64_t first_apart; /* if the blocks have one chain each, the first of those; else -1 */
     Ends ends;
     int64_t matrices;
     Layout<3, 2> batch;
@@ -258,7 +258,8 @@ struct Product {
         const uint32_t own_rows = computed_once(shared_address(slabs + own_row(0)));
         const uint32_t own_columns = computed_once(shared_address(slabs + Left::SIZE + own_column(0)));
         const auto total = [&](int i, int j) -> float & { return totals[(i * COLUMNS + j) * THREADS]; };
-        const int first_chain = task, last_chain = splits > 1 ? first_chain : chains.count - 1;
+        const int first_chain = first_apart < 0 ? 0 : first_apart + task;
+        const int last_chain = first_apart < 0 ? chains.count - 1 : first_chain;
         int k = chains.cut(first_chain), end = chains.cut(first_chain + 1), side = 0;
         x.fetch(side, k, end, NOTHING); /* a padding term is NOTHING * +0 */
         w.fetch(side, k, end, 0);

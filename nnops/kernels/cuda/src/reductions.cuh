@@ -49,6 +49,53 @@ template <class Result> struct Sum : Kernel {
     }
 };
 
+/* The same for a few sums of many terms. A block has WIDTH sums, and a thread for each of their
+ * strands. All its threads fetch the next terms while those add. */
+struct LongSum : Kernel {
+    static constexpr int WIDTH = 8, ROWS = 1024, AT_ONCE = THREADS / WIDTH;
+
+    float *y;
+    const float *x;
+    int64_t outer, terms, inner;
+
+    INLINE void run() const
+    {
+        __shared__ float tile[ROWS][WIDTH];
+        __shared__ double strands[STRANDS][WIDTH];
+        const int own = threadIdx.x / WIDTH, side = threadIdx.x % WIDTH;
+        const int64_t at = (int64_t)blockIdx.x * WIDTH + side, count = at < outer * inner ? terms : 0;
+        int64_t row = at;
+        const int64_t column = peel(row, inner);
+        const float *next = x + (row * terms + own) * inner + column;
+        float held[ROWS / AT_ONCE];
+        const auto fetch = [&](int64_t first) { /* a strand is never -0, so +0 changes nothing */
+            const int left = min(max(count - first - own, 0LL), (int64_t)ROWS);
+            UNROLL for (int i = 0; i < ROWS / AT_ONCE; i++, next += AT_ONCE * inner)
+                held[i] = i * AT_ONCE < left ? __ldg(next) : 0;
+        };
+        double strand = 0, total = 0;
+        fetch(0);
+        for (int64_t first = 0; first < terms; first += ROWS) {
+            UNROLL for (int i = 0; i < ROWS / AT_ONCE; i++)
+                tile[i * AT_ONCE + own][side] = held[i];
+            fetch(first + ROWS);
+            __syncthreads();
+            if (own < STRANDS)
+                UNROLL for (int i = 0; i < ROWS; i += STRANDS)
+                    strand += tile[i + own][side];
+            __syncthreads();
+        }
+        if (own < STRANDS)
+            strands[own][side] = strand;
+        __syncthreads();
+        if (!own && count) {
+            UNROLL for (int s = 0; s < STRANDS; s++)
+                total += strands[s][side];
+            y[at] = (float)total;
+        }
+    }
+};
+
 /* One running total for each result: a cumulative sum, or else only its last value. */
 template <Reduction KIND, class Result, class Total, class Term> struct RunningSum : Kernel {
     Result *y;
