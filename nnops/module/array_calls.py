@@ -1,7 +1,8 @@
 """Calling an op on data: on NumPy arrays, compiling once, or on TensorFlow's tensors."""
 
+import operator
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,15 +83,20 @@ def _converted(value: Any, dtype: np.dtype | None) -> Any:
 
 def dispatch(op: Op, args: Sequence[Any], kwargs: dict[str, Any], training: bool | None) -> Any:
     """Tensors give tensors, arrays give arrays, and TensorFlow's tensors give TensorFlow's."""
-    record, form = op._record, None
-    if not kwargs and len(args) == 1 and type(x := args[0]) is np.ndarray:
+    record, x = op._record, args[0]
+    form: object = None
+    given = x if type(x) is list else [x]
+    if not kwargs and len(args) == 1:
         # One frame of a stream takes less time than reading a call's arguments does.
-        form = x.shape, x.dtype, training
-        for compiled in record.compiled:
-            if compiled.latest_form == form and compiled.is_current(record):
-                if not calling.inside_op():
-                    return compiled.run(op, [[x], kwargs], [x], training)
-                break
+        if type(x) is np.ndarray:
+            form = x.shape, x.dtype, training
+        elif all(type(part) is np.ndarray for part in given):
+            form = [(part.shape, part.dtype) for part in given], training
+    for compiled in record.compiled if form else ():
+        if compiled.latest_form == form and compiled.is_current(record):
+            if not calling.inside_op():
+                return compiled.run(op, [[x], kwargs], [*given], training)
+            break
     arguments = normalised(op, args, kwargs)
     if tensors_in(arguments) or calling.inside_op():
         args, kwargs = map_leaves(lambda x: as_tensor(x) if _is_data(x) else x, arguments)
@@ -102,7 +108,8 @@ def dispatch(op: Op, args: Sequence[Any], kwargs: dict[str, Any], training: bool
         from nnops.engines.tensorflow import call_program
 
         return compiled.arranged(call_program(compiled.function.program(), data))
-    if form and data[0] is args[0] and compiled.function.training == training:
+    is_as_given = len(data) == len(given) and all(map(operator.is_, data, given))
+    if form and is_as_given and compiled.function.training == training:
         compiled.latest_form = form
     return compiled.run(op, arguments, data, training)
 
@@ -114,7 +121,7 @@ class _Compiled:
     outputs: Any
     below: list[Record]
     revision: int
-    latest_form: Hashable = None  # of a call with one array that needed no conversion
+    latest_form: object = None  # of a call with arrays that needed no conversion
 
     def is_current(self, record: Record) -> bool:
         revision = record.revision

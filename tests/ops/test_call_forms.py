@@ -91,3 +91,12 @@ def test_a_file_without_parameters_takes_only_what_was_saved():
     assert_same_bits(twin(X, B), y)
     with pytest.raises(nnops.ArgumentError, match="saved as a trace"):
         twin(X, b=B)
+
+
+def test_repeated_calls_on_a_list_of_arrays_read_each_list_afresh():
+    a, b = K.placeholder((None, 2)), K.placeholder((None, 2))
+    difference, x = N.Model([a, b], a - b), np.ones((3, 2), np.float32)
+    for scale in (1, 2, 3):
+        assert (difference([x, x * scale]) == 1 - scale).all()
+    assert difference([x, x.astype(np.float64)]).dtype == np.float32
+    assert difference([x[:1], x[:1]]).shape == (1, 2)

@@ -63,7 +63,8 @@ def test_every_public_op_has_a_case():
         v for v in map(vars(N).get, N.__all__) if isinstance(v, type) and issubclass(v, N.NNOps)
     }
     covered = {type(op) for case in CASES for op in structure.walk(case.make())}
-    assert public - {N.NNOps} <= {type(case.make()) for case in CASES}
+    cells = {cls for cls in public if hasattr(cls, "state_size")}  # These run inside an `RNN`.
+    assert public - {N.NNOps} - cells <= {type(case.make()) for case in CASES}
     assert {entry.cls for entry in BUILT_IN.values()} <= covered
     assert len({case.name for case in CASES}) == len(CASES)
 
