@@ -98,8 +98,13 @@ class _Encoder:
             self._emit(kernel, *map(self._operand, operands))
 
     def _loop(self, loop: Repetition, body: Sequence[Stage]) -> None:
-        count, counter, end = self._size(loop.count), self._register(), self._register()
-        self._emit("loop", counter, count, end)
+        counter, end = self._register(), self._register()
+        if loop.most_threads is None:
+            self._emit("loop", counter, self._size(loop.count), end)
+        else:
+            assert isinstance(loop.count, Size)
+            count = self._known[loop.count.symbol] = self._register()
+            self._emit("share", counter, count, end, self._size(loop.most_threads))
         start = self._register(len(self._code))
         self._known = self._known.new_child({loop.counter.symbol: counter})
         self._known.update({buffer: self._operand(view) for buffer, view in loop.aliases.items()})

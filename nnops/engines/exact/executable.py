@@ -62,7 +62,7 @@ class Cache:
 
 class PlannedFunction:
     def __init__(self, program: Program) -> None:
-        with planned(program) as plan:
+        with planned(program, has_threads=True) as plan:
             self._run, self._variables = encode(plan).run, list(plan.variables)
             self._caches = list(map(Cache, plan.caches))
         self._assigned = {v: v.storage("exact", Storage) for v, _ in program.updates}

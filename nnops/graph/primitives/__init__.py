@@ -14,6 +14,7 @@ from nnops.graph.primitives import (
     groups,
     indexing,
     loops,
+    masked,
     products,
     recurrent,
     reductions,

@@ -19,7 +19,10 @@ from nnops.graph.traversal import post_order, topological_order
 Value = TypeVar("Value")
 
 # Slower to compute again than to read back. To print again would only confuse.
-_SLOW = ("exp", "log", "tanh", "sigmoid", "erf", "softmax", "log_softmax", "sum", "debug_print")
+_SLOW = {
+    *("exp", "log", "tanh", "sigmoid", "erf", "logaddexp", "softmax", "log_softmax", "sum"),
+    "debug_print",
+}
 
 
 def split_inputs(

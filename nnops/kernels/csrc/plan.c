@@ -198,7 +198,8 @@ static PyObject *run_plan(PyObject *self, PyObject *const *args, Py_ssize_t coun
         return PyErr_NoMemory();
     State s = {.plan = plan, .shapes = 1};
     s.run = (Run){plan->code, plan->length, memcpy(memory, plan->registers, register_bytes),
-                  .host = run_on_host, .context = &s, .arguments.threads = threads};
+                  .host = run_on_host, .context = &s, .arguments.threads = threads,
+                  .register_count = plan->register_count, .buffer_count = buffers};
     s.run.buffers = memset(memory + register_bytes, 0, buffers * sizeof(Buffer));
     s.run.arena.gaps = (Span *)(s.run.buffers + buffers);
     s.views = (Py_buffer *)(s.run.arena.gaps + buffers + 1);

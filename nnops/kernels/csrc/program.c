@@ -54,6 +54,54 @@ static void release(Run *run, Buffer *buffer)
     buffer->owned = NULL;
 }
 
+/* The rounds of a loop that run side by side. */
+typedef struct {
+    Run *run;
+    const int32_t *operand;
+    size_t start;
+    atomic_bool has_failed;
+    Failure failure;
+} Rounds;
+
+/* A round has registers and scratch memory of its own, and ends before the loop's `next`. */
+static void run_round(void *context, size_t index, int worker)
+{
+    enum { NEXT_WORDS = 5 };
+    Rounds *rounds = context;
+    const Run *outer = rounds->run;
+    const size_t buffers = outer->buffer_count, register_bytes = outer->register_count * 8;
+    Run run = {outer->code, outer->registers[rounds->operand[2]] - NEXT_WORDS,
+               calloc(1, register_bytes + buffers * sizeof(Buffer) + (buffers + 1) * sizeof(Span)),
+               .arguments = {.threads = 1, .failure.error = NO_MEMORY}, .start = rounds->start};
+    if (run.registers) {
+        memcpy(run.registers, outer->registers, register_bytes);
+        run.registers[rounds->operand[0]] = index;
+        run.buffers = (Buffer *)(run.registers + outer->register_count);
+        run.arena.gaps = (Span *)(run.buffers + buffers);
+        const size_t peak = measure(&run);
+        run.arena.memory = (char *)allocate_floats(ceil_div(peak, sizeof(float)));
+        run.arena.capacity = run.arena.memory ? peak : 0;
+        execute(&run);
+        for (size_t i = 0; i < buffers; i++)
+            free(run.buffers[i].owned);
+        free(run.arena.memory);
+        free(run.registers);
+    }
+    if (run.arguments.failure.error != NO_FAILURE && !atomic_exchange(&rounds->has_failed, true))
+        rounds->failure = run.arguments.failure;
+}
+
+static void run_rounds(Run *run, const int32_t *operand, size_t start)
+{
+    Rounds rounds = {run, operand, start};
+    const size_t count = run->registers[operand[1]];
+    parallel((int)count, count, run_round, &rounds);
+    if (interrupted())
+        fail(run, STOPPED, 0, 0);
+    else if (rounds.has_failed)
+        run->arguments.failure = rounds.failure;
+}
+
 /* A dry run computes sizes and reserves memory. It takes each loop once, and stops at a size that
  * depends on data. */
 INLINE void interpret(Run *run, const bool is_dry)
@@ -62,7 +110,7 @@ INLINE void interpret(Run *run, const bool is_dry)
     Arguments *arguments = &run->arguments;
     arguments->registers = r;
     arguments->failure.error = NO_FAILURE;
-    for (size_t at = 0; at < run->length && arguments->failure.error == NO_FAILURE;) {
+    for (size_t at = run->start; at < run->length && arguments->failure.error == NO_FAILURE;) {
         const int32_t opcode = run->code[at], count = run->code[at + 1], *x = run->code + at + 2;
         at += 2 + count;
         switch (opcode) {
@@ -84,6 +132,14 @@ INLINE void interpret(Run *run, const bool is_dry)
         case CONTROL_loop:
             r[x[0]] = 0;
             at = r[x[1]] > 0 ? at : (size_t)r[x[2]];
+            break;
+        case CONTROL_share:
+            r[x[0]] = 0;
+            r[x[1]] = MAX(1, MIN(r[x[3]], MIN(arguments->threads, MAX_THREADS)));
+            if (r[x[1]] > 1 && !is_dry) {
+                run_rounds(run, x, at);
+                at = r[x[2]];
+            }
             break;
         case CONTROL_next: at = !is_dry && ++r[x[0]] < r[x[1]] ? (size_t)r[x[2]] : at; break;
         case CONTROL_commit:

@@ -20,6 +20,7 @@
     X(allocate)         /* (target, slot, bytes, whether it outlives the run) */              \
     X(release)          /* (slot) */                                                          \
     X(loop)             /* (counter, count, where its end is) */                              \
+    X(share)            /* as `loop`, and the most threads: sets the count, a round for each */ \
     X(next)             /* (counter, count, where its body starts) */                         \
     X(commit)           /* what follows writes to variables, and cannot fail or be stopped */ \
     X(host)             /* (callback, two counts, sizes, then each array's address and length) */
@@ -90,6 +91,7 @@ typedef struct Run {
     /* Runs the host's own code for the instruction in `arguments`. False if that fails. */
     bool (*host)(struct Run *, int count);
     void *context;
+    size_t start, register_count, buffer_count; /* the first is a place in `code` */
 } Run;
 
 /* Returns the scratch memory that a run will need, as far as sizes alone can tell. */

@@ -16,7 +16,8 @@ from nnops.graph.spec import INT64
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, has_threads: bool = False) -> None:
+        self.has_threads = has_threads  # whether a loop's rows may be shared among a CPU's
         self.values: dict[Tensor, Any] = {}  # a view, or a list of them for several results
         self.fuser = Fuser(self.view, self.call)
         self.checks: dict[Hashable, Check] = {}

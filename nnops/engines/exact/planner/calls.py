@@ -178,6 +178,8 @@ class Repetition:
     aliases: dict[Buffer, View]  # the body's own names for where it reads and writes at each step
     body: list[Buffer | Call]
     first: int  # the serial number from which on calls can be part of the body
+    # If given, the rounds run side by side, and `count` is set to the number of threads that do.
+    most_threads: Dim | None = None
 
     @functools.cached_property
     def invariants(self) -> list[Buffer | Call]:

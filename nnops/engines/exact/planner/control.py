@@ -5,11 +5,14 @@ from contextlib import contextmanager
 
 from nnops.engines.exact.planner.builder import Builder
 from nnops.engines.exact.planner.calls import Buffer, Call, Repetition, View
+from nnops.engines.exact.planner.sharing import Sharing, row_sharing
 from nnops.graph import Program, Spec, Tensor, apply, as_tensor, items, make_placeholder
 from nnops.graph.compose import cast, size
 from nnops.graph.primitives.bodies import sizes_in, stand_in
+from nnops.graph.primitives.loops import split_inputs
 from nnops.graph.program import bodies_of
-from nnops.graph.sizes import Dim, Size, Symbol, roots
+from nnops.graph.registry import Attrs
+from nnops.graph.sizes import Dim, Size, Symbol, derive, maximum, roots
 from nnops.graph.spec import INT64
 
 # Plans a program for the given inputs, whose values the builder has, and gives its outputs.
@@ -60,20 +63,66 @@ def _scan(b: Builder, plan: Planner, node: Tensor) -> list[View]:
     count, sequences = node.attrs["carries"], node.attrs["sequences"]
     _measure_results(b, plan, node)
     views, call = list(map(b.view, node.inputs)), b.call()
-    finals, steps = list(map(call.copy_of, views[:count])), views[count].sizes[0]
-    stacked = [call.new(*spec) for spec in (node.parts or ())[count:]]
     for sequence in views[count : count + sequences]:
-        b.require_equal(sequence.sizes[0], steps, "a loop has sequences of {} and {} steps")
+        message = "a loop has sequences of {} and {} steps"
+        b.require_equal(sequence.sizes[0], views[count].sizes[0], message)
+    results = list(map(call.copy_of, views[:count]))
+    results += [call.new(*spec) for spec in (node.parts or ())[count:]]
+    if b.has_threads and (sharing := row_sharing(node)):
+        _shared(b, plan, call, node, results, sharing)
+    else:
+        _steps(b, plan, call, node.attrs, node.inputs, results)
+    return results
+
+
+def _steps(
+    b: Builder,
+    plan: Planner,
+    call: Call,
+    attrs: Attrs,
+    inputs: Sequence[Tensor],
+    results: list[View],
+) -> None:
+    """A scan into `results`, whose first are the carries and hold their initial values."""
+    count = attrs["carries"]
+    _, sequences, captures = split_inputs(inputs, count, attrs["sequences"])
+    steps = b.view(sequences[0]).sizes[0]
     body = _Body(b, plan, call, steps)
-    step = steps - 1 - body.loop.counter if node.attrs["reverse"] else body.loop.counter
-    carries = list(map(body.aliased, finals))
-    given = [*carries, *(body.aliased(x.at(step)) for x in views[count : count + sequences])]
+    step = steps - 1 - body.loop.counter if attrs["reverse"] else body.loop.counter
+    carries = list(map(body.aliased, results[:count]))
+    given = [*carries, *(body.aliased(b.view(x).at(step)) for x in sequences)]
     with b.scope():
-        outputs = body.run(node.attrs["body"], given, node.inputs[count + sequences :])
-        for whole, y in zip(stacked, outputs[count:], strict=True):
+        outputs = body.run(attrs["body"], given, captures)
+        for whole, y in zip(results[count:], outputs[count:], strict=True):
             body.store(body.aliased(whole.at(step)), y, "a loop's result")
         body.replace(carries, outputs[:count])
-    return [*finals, *stacked]
+
+
+def _shared(
+    b: Builder, plan: Planner, call: Call, node: Tensor, results: list[View], sharing: Sharing
+) -> None:
+    """A round for each thread, which is the whole scan on some of the rows."""
+    groups = Size.unknown()
+    body = _Body(b, plan, call, groups)
+    start, stop = (sharing.batch * (body.loop.counter + i) // groups for i in (0, 1))
+    rows = maximum(derive("add", stop, -start), 0)
+
+    def part(view: View, axis: int) -> View:
+        return body.aliased(view.part(axis, start, rows))
+
+    inputs = list(node.inputs)
+    for i, (x, axis) in enumerate(zip(node.inputs, sharing.inputs, strict=True)):
+        if axis is not None:
+            view = part(b.view(x), axis)
+            inputs[i] = make_placeholder(Spec(view.sizes, view.dtype))
+            b.values[inputs[i]] = view
+    parts, b.has_threads = list(map(part, results, sharing.results)), False
+    with b.scope(), _guarded(b, body):
+        body.loop.body.append(inner := b.call())
+        _steps(b, plan, inner, {**node.attrs, "body": sharing.body}, inputs, parts)
+    b.has_threads = True
+    in_python = any(x.kernel == "host" for each in b.calls_since(call) for x in each.instructions)
+    body.loop.most_threads = 1 if in_python else sharing.most
 
 
 def _while(b: Builder, plan: Planner, node: Tensor) -> list[View]:

@@ -37,9 +37,9 @@ class Plan:
 
 
 @contextmanager
-def planned(program: Program) -> Iterator[Plan]:
+def planned(program: Program, has_threads: bool = False) -> Iterator[Plan]:
     """The plan, which lasts until the block ends."""
-    with closing(Builder()) as b:
+    with closing(Builder(has_threads)) as b:
         yield _plan(b, prepared(program))
 
 
