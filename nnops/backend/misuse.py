@@ -9,7 +9,7 @@ import numpy as np
 from nnops import engines, kernels
 from nnops.backend.measures import measure_of
 from nnops.errors import ArgumentError
-from nnops.graph import Tensor, Update, Variable, lower
+from nnops.graph import Tensor, Update, Variable, constant_value, lower
 from nnops.graph.traversal import post_order
 from nnops.roles import BatchNormStatistic, OptimizerState, RandomState, has_roles
 
@@ -30,10 +30,17 @@ def _is_guarded(x: Tensor) -> bool:
     return is_shifted and x.inputs[1].primitive == "constant" and not x.inputs[1].ndim
 
 
+def zeroes_padding(x: Tensor) -> bool:
+    """Whether `x` is its second input under a step mask."""
+    if x.primitive != "where" or (other := constant_value(x.inputs[2])) is None:
+        return False
+    return not other.any() and (x.inputs[0].shape[-1:] == (1,) or x.dtype.kind == "i")
+
+
 def check_logits(loss: str, logits: Tensor) -> None:
     """Warn if `logits` are probabilities already."""
-    while logits.primitive in _KEEPS_VALUES or _is_guarded(logits):
-        logits = logits.inputs[0]
+    while logits.primitive in _KEEPS_VALUES or _is_guarded(logits) or zeroes_padding(logits):
+        logits = logits.inputs[logits.primitive == "where"]
     if logits.primitive in ("softmax", "sigmoid"):
         _warn_once(
             logits,

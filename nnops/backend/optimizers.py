@@ -34,8 +34,6 @@ Rule = Callable[[Variable, Tensor], Step]
 Rate = float | Tensor | Schedule
 Scales = Mapping[Any, float] | None  # by role, op or variable
 
-_LATER_ARGUMENTS = {"accumulate": 1, "lr_scales": None, "decay_roles": None}
-
 
 def _state(value: np.ndarray, name: str, role: type[Role] = OptimizerState) -> Variable:
     state = Variable(value, Spec(value.shape, value.dtype), name)
@@ -93,8 +91,7 @@ class Optimizer:
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         optimizer = super().__new__(cls)
-        given = capture(cls, args, kwargs).items()
-        optimizer.arguments = {k: v for k, v in given if k in kwargs or k not in _LATER_ARGUMENTS}
+        optimizer.arguments = capture(cls, args, kwargs)
         return optimizer
 
     def __init__(

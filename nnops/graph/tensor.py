@@ -34,6 +34,10 @@ def _reduction(name: str) -> Callable[..., "Tensor"]:
     return method
 
 
+def _is_one_size(value: object) -> bool:
+    return not isinstance(value, list | tuple) and getattr(value, "ndim", 0) == 0
+
+
 def _operator(primitive: str, reflected: bool = False) -> Callable[["Tensor", Any], "Tensor"]:
     def method(self: "Tensor", other: Any) -> "Tensor":
         return _compose().binary(primitive, *((other, self) if reflected else (self, other)))
@@ -120,7 +124,7 @@ class Tensor:
 
     def reshape(self, *shape: Any) -> "Tensor":
         """The sizes are given one after another, or as one list."""
-        is_listed = len(shape) == 1 and (np.iterable(shape[0]) or getattr(shape[0], "ndim", 0))
+        is_listed = len(shape) == 1 and not _is_one_size(shape[0])
         return _backend().reshape(self, shape[0] if is_listed else shape)
 
     def astype(self, dtype: Any) -> "Tensor":

@@ -1,7 +1,8 @@
 """Users' data as columns of numbers that are read some rows at a time, and its checks."""
 
 import math
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ _CHUNK = 2**18  # elements
 class Sequences:
     """Sequences of unequal length. The rows read are padded to their longest, or to `steps`."""
 
-    def __init__(self, items: Sequence[Any], what: str, steps: int | None = None) -> None:
+    def __init__(self, items: Iterable[Any], what: str, steps: int | None = None) -> None:
         self.items = [as_column(item, f"sequence {i} of {what}") for i, item in enumerate(items)]
         self.lengths = np.array([item.shape[0] for item in self.items], INT64)
         # An empty list says nothing of its type or its features.
@@ -31,7 +32,7 @@ class Sequences:
                 f"the sequences of {what} may differ in their first axis only, got shapes "
                 f"{filled[0].shape} and {odd[0]}"
             )
-        self.shape = (len(self.items), steps, *filled[0].shape[1:])
+        self.shape: tuple[Any, ...] = (len(self.items), steps, *filled[0].shape[1:])
         self.dtype = np.result_type(*{item.dtype for item in filled})
 
     def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
@@ -51,15 +52,15 @@ def is_array(value: object) -> bool:
 
 def column_names(data: object) -> list[Any] | None:
     """Those of a DataFrame."""
-    return list(data.columns) if hasattr(data, "columns") else None
+    return list(data.columns) if hasattr(data, "columns") and hasattr(data, "iloc") else None
 
 
 def as_column(data: Any, what: str) -> Column:
     """Arrays on disk stay there, and a list of sequences of unequal length becomes `Sequences`."""
     if isinstance(data, Sequences):
         return data
-    if (names := column_names(data)) is not None:
-        parts = [_numbers(data[name], f"the column {name!r} of {what}") for name in names]
+    if column_names(data) is not None:
+        parts = [_numbers(part, f"the column {name!r} of {what}") for name, part in data.items()]
         return np.column_stack(parts) if parts else _numbers(data, what)
     if is_array(data) and (hasattr(data, "to_numpy") or hasattr(data, "numpy")):
         data = np.asarray(data) if _holds_sequences(np.asarray(data)) else _numbers(data, what)
@@ -83,8 +84,8 @@ def _holds_sequences(data: Sequence[Any] | np.ndarray) -> bool:
 
 
 def _numbers(data: Any, what: str) -> np.ndarray:
-    if isinstance(data, Tensor):
-        raise DTypeError(f"{what} must be data, got the symbolic {data!r}")
+    if data is None or isinstance(data, Tensor | str | os.PathLike):
+        raise DTypeError(f"{what} must be an array, a DataFrame or a list, got {data!r}")
     array = np.asarray(data)
     if array.dtype == object and hasattr(data, "isna"):  # pandas's own mark of a missing value
         array = np.where(data.isna(), np.nan, array)

@@ -10,8 +10,9 @@ import numpy as np
 
 from nnops import backend as K
 from nnops.backend.losses import zero_unweighted
+from nnops.backend.misuse import zeroes_padding
 from nnops.errors import ArgumentError, OutOfRangeError, ShapeError
-from nnops.graph import Tensor, constant_value
+from nnops.graph import Tensor
 from nnops.graph.spec import compatible
 from nnops.ops import CRF
 from nnops.training import objectives
@@ -97,21 +98,22 @@ METRICS = {
 }
 
 # These take the place of library functions whose other arguments follow from the output.
-_STAND_INS = {K.metrics.confusion_matrix: _confusion_matrix, K.losses.ctc: _ctc}
+_STAND_INS = ((K.metrics.confusion_matrix, _confusion_matrix), (K.losses.ctc, _ctc))
 _OVER_CLASSES = (K.losses.softmax_cross_entropy, K.losses.sparse_softmax_cross_entropy)
 _OVER_LABELS = (_binary_cross_entropy, K.losses.sigmoid_cross_entropy)
 _OF_DECISIONS = (
     *(_accuracy, _confusion_matrix, K.metrics.binary_accuracy, K.metrics.categorical_accuracy),
     *(K.metrics.precision, K.metrics.recall, K.metrics.f1, K.metrics.auc),
 )
-_ELEMENTWISE = {*LOSSES.values(), _rmse, K.metrics.mean_absolute_error} - {_ctc, _crf}
+_ELEMENTWISE = [f for f in LOSSES.values() if f not in (_ctc, _crf)]
+_ELEMENTWISE += [_rmse, K.metrics.mean_absolute_error]
 
 
 def as_function(given: object, known: Mapping[str, Any], what: str) -> Callable[..., Any]:
     if isinstance(owner := getattr(given, "__self__", given), CRF):  # also its `loss`
         return functools.partial(_crf, crf=owner)
     if callable(given):
-        return _STAND_INS.get(given, given)
+        return next((ours for theirs, ours in _STAND_INS if given is theirs), given)
     if isinstance(given, str) and given.lower() in known:
         return known[given.lower()]
     problem = f"pass {what}=" if given is None else f"there is no {what} {given!r}; pass"
@@ -137,14 +139,8 @@ def _before(activation: str, y_pred: Tensor) -> Tensor:
 def _aliases(node: Tensor) -> Iterator[Tensor]:
     """`node`, and each tensor that it only hands on."""
     yield node
-    while node.primitive == "identity" or _zeroes_padding(node):
+    while node.primitive == "identity" or zeroes_padding(node):
         yield (node := node.inputs[node.primitive == "where"])
-
-
-def _zeroes_padding(node: Tensor) -> bool:
-    if node.primitive != "where" or (other := constant_value(node.inputs[2])) is None:
-        return False
-    return not other.any() and (node.inputs[0].shape[-1:] == (1,) or node.dtype.kind == "i")
 
 
 def _reshaped(y_true: Tensor, y_pred: Tensor, rank: int) -> Tensor | None:
@@ -191,6 +187,11 @@ class Head:
             )
         if _base(self.loss) in _ELEMENTWISE:
             y_true = self._like_output(self.is_over_classes)
+        elif (
+            y_true.ndim > y_pred.ndim
+            and (found := _reshaped(y_true, y_pred, y_pred.ndim)) is not None
+        ):
+            y_true = found  # or a user's loss would broadcast `[B, 1]` against `[B]`
         head = replace(self, y_true=y_true)
         if head.has_step_targets and compatible(y_true.shape[:2], y_pred.shape[:2]):
             return replace(self, y_true=zero_unweighted(y_true, self.mask))
@@ -217,8 +218,16 @@ class Head:
             f"{expected}; {remedy}"
         )
 
-    def check_classes(self, labels: np.ndarray) -> None:
+    def check_labels(self, labels: np.ndarray) -> None:
         """`labels` are some of the real targets."""
+        is_binary = (
+            self.loss in (_cross_entropy, _binary_cross_entropy) and not self.is_over_classes
+        )
+        if is_binary and (wrong := labels[(labels < 0) | (labels > 1)]).size:
+            raise OutOfRangeError(
+                f"{self.what} must be from 0 to 1 for one score a label, got {wrong[0]}; for more "
+                'classes, give the last op a unit for each, with loss="cross_entropy"'
+            )
         if not self.is_ctc and not (self.is_over_classes and self.y_true.ndim < self.y_pred.ndim):
             return
         low, count = int(self.is_ctc), self.y_pred.shape[-1] or np.inf
@@ -280,7 +289,7 @@ class Head:
         ) is not None and "weights" in taken:
             options["weights"], weights = weights, None
         value = objectives.call(function, y_true, y_pred, **options)
-        if _base(function) is _confusion_matrix:
+        if _base(function) in (_confusion_matrix, K.metrics.confusion_matrix):
             return value
         if weights is not None and value.ndim < weights.ndim:
             ignored, each = ("weights", "row") if mask is None else ("padding", "step")

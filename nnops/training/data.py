@@ -236,7 +236,8 @@ def _indexable(column: Any) -> Any:
 
 def _take(column: Any, rows: np.ndarray) -> np.ndarray:
     if isinstance(column, np.ndarray):
-        return np.asarray(column[rows])
+        # `take` is the quicker, but would copy the whole of a view such as windows.
+        return np.asarray(column.take(rows, 0) if column.flags.c_contiguous else column[rows])
     ascending, back = np.unique(rows, return_inverse=True)  # HDF5 reads rows in order only
     return np.asarray(column[ascending])[back]
 

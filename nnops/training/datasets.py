@@ -43,7 +43,7 @@ class Dataset:
     x: Any
     y: Any
     lengths: np.ndarray | None
-    names: list[list[Any] | None]  # for each input that was a DataFrame, its columns
+    names: dict[str, list[Any] | None]  # the columns of each input or target that was a DataFrame
     weights: np.ndarray | None = None
     stream: Any = None
     keys: list[str] | None = None  # of `columns`, in a stream of dicts
@@ -104,8 +104,8 @@ class Dataset:
     def check_inputs(self, model: NNOps) -> None:
         """Refuse NaN and infinities outside the padding."""
         masks_nan = any(map(_masks_nan, structure.walk(model)))
-        labelled = zip(labelled_leaves(self.x, f"{self.prefix}x"), self.names, strict=True)
-        for (what, column), names in labelled:
+        for key, column in labelled_leaves(self.x, "x"):
+            what, names = self.prefix + key, self.names[key]
             for rows, array in tables.chunks(column) if column.dtype.kind == "f" else ():
                 is_real = None
                 if self.lengths is not None and self.is_sequence(column):
@@ -117,14 +117,18 @@ class Dataset:
 
     def is_sequence(self, column: Column) -> bool:
         """Whether the input `column` has the steps that `lengths` count."""
-        return self.lengths is not None and column.shape[1:2] == _leader(self.x).shape[1:2]
+        leader = _leader(self.x)
+        # A row of floats is features, even if they are as many as the steps.
+        has_steps = len(column.shape) > 2 or column.dtype.kind != "f" or column.shape[-1] is None
+        is_alike = has_steps and column.shape[1:2] == leader.shape[1:2]
+        return self.lengths is not None and (column is leader or is_alike)
 
     def check_alike(self, other: "Dataset") -> None:
-        for ours, theirs in zip(self.names, other.names, strict=False):
-            if ours and theirs and ours != theirs:
+        for key, ours in self.names.items():
+            if ours and (theirs := other.names.get(key)) and ours != theirs:
                 raise ArgumentError(
-                    f"x has the columns {ours}, and {other.prefix}x has {theirs}; give both the "
-                    "same ones, in the same order"
+                    f"{key} has the columns {ours}, and {other.prefix}{key} has {theirs}; give "
+                    "both the same ones, in the same order"
                 )
 
 
@@ -182,6 +186,8 @@ def read(model: NNOps, x: Any, y: Any, lengths: Any, prefix: str = "") -> Datase
             f"{prefix}x comes with no targets; pass y (which is x for an autoencoder), or pairs "
             "(x, y)"
         )
+    if not dataset.rows and dataset.stream is None:
+        raise ArgumentError(f"{prefix}x is empty")
     return dataset
 
 
@@ -229,6 +235,11 @@ def from_batch(
             "pass y, or put several inputs or targets in a tuple of their own"
         )
     x, y, given = (*parts, None, None)[:3]
+    if not is_whole and getattr(y, "shape", None) == ():
+        raise ShapeError(
+            f"{prefix}x gives single examples, and batches are needed; use its batch method, or a "
+            "DataLoader"
+        )
     if not is_whole:  # A batch is padded already, so a list in it has several arrays.
         x, y = (tuple(v) if isinstance(v, list) and _holds_arrays(v) else v for v in (x, y))
     return from_columns(model, x, y, lengths if given is None else given, prefix)
@@ -244,18 +255,23 @@ def _are_lengths(value: Any) -> bool:
 
 
 def from_columns(model: NNOps, x: Any, y: Any, lengths: Any, prefix: str) -> Dataset:
+    names: dict[str, list[Any] | None] = {}
+
+    def columns(value: Any, key: str, is_several: bool) -> Any:
+        if not is_several:
+            names[key] = tables.column_names(value)
+            return tables.as_column(value, prefix + key)
+        if not (found := [columns(v, k, False) for k, v in labelled_leaves(_plain(value), key)]):
+            raise ArgumentError(f"{prefix}{key} is empty")
+        return dict(zip(value, found, strict=True)) if isinstance(value, Mapping) else found
+
     built = first_input(model)
-    if isinstance(x, tuple | Mapping) or _lists_inputs(model, x, y):
-        x = _arranged(_plain(x), built, prefix)
-        names = [tables.column_names(item) for _, item in labelled_leaves(x, "")]
-        x = _each_as_column(x, f"{prefix}x")
-    else:
-        x, names = tables.as_column(x, f"{prefix}x"), [tables.column_names(x)]
+    if is_several := isinstance(x, tuple | Mapping) or _lists_inputs(model, x, y):
+        x, is_several = _arranged(_plain(x), built, prefix), not isinstance(built, Tensor)
+    x = columns(x, "x", is_several)
     rows = leaves(x)[0].shape[0]
-    if isinstance(y, tuple | Mapping) or _lists_columns(y, rows):
-        y = _each_as_column(_plain(y), f"{prefix}y")
-    elif y is not None:
-        y = tables.as_column(y, f"{prefix}y")
+    if y is not None:
+        y = columns(y, "y", isinstance(y, tuple | Mapping) or _lists_columns(y, rows))
     labelled = [*labelled_leaves(x, f"{prefix}x"), *labelled_leaves(y, f"{prefix}y")]
     for what, column in labelled:
         if column is not None and column.shape[0] != rows:
@@ -264,13 +280,6 @@ def from_columns(model: NNOps, x: Any, y: Any, lengths: Any, prefix: str) -> Dat
                 "one for each example"
             )
     return Dataset(prefix, x, y, _lengths(x, lengths, prefix), names)
-
-
-def _each_as_column(values: list[Any] | dict[Any, Any], what: str) -> Any:
-    if not values:
-        raise ArgumentError(f"{what} is empty")
-    columns = [tables.as_column(item, label) for label, item in labelled_leaves(values, what)]
-    return dict(zip(values, columns, strict=True)) if isinstance(values, dict) else columns
 
 
 def _lists_columns(value: Any, rows: int) -> bool:

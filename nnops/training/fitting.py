@@ -156,9 +156,8 @@ def _watcher(output: int, patience: int | None, mode: str) -> KeepBest:
 
 
 def _warn_if_not_adapted(model: NNOps) -> None:
-    for op in structure.walk(model):
-        is_used = isinstance(op, Normalize) and op.is_built
-        if is_used and not op.mean.numpy().any() and (op.deviation.numpy() == 1).all():
+    for op in (op for op in structure.walk(model) if isinstance(op, Normalize)):
+        if op.is_built and not op.mean.numpy().any() and (op.deviation.numpy() == 1).all():
             warn(f"{place(op)} still has mean 0 and deviation 1; call its adapt(data) first")
 
 
@@ -287,6 +286,7 @@ def _lined_up(column: Column, data: Dataset, what: str) -> Column:
 
 
 def _check_targets(head: Head, column: Column, data: Dataset, has_steps_of_input: bool) -> None:
+    names = data.names[head.what.removeprefix(data.prefix)]
     lengths = column.lengths if isinstance(column, Sequences) else None
     if lengths is not None and head.mask is None and not head.is_ctc:
         raise ShapeError(
@@ -301,5 +301,5 @@ def _check_targets(head: Head, column: Column, data: Dataset, has_steps_of_input
         is_real = None if lengths is None else tables.real_steps(array, lengths[rows])
         if head.is_ctc and is_real is None:
             is_real = np.cumsum(array[:, ::-1] != 0, axis=1)[:, ::-1] > 0
-        tables.check_finite(array, head.what, None, data.first_row + rows.start, is_real)
-        head.check_classes(array if is_real is None else array[is_real])
+        tables.check_finite(array, head.what, names, data.first_row + rows.start, is_real)
+        head.check_labels(array if is_real is None else array[is_real])

@@ -8,7 +8,9 @@ from nnops import backend as K
 from nnops.graph import Tensor
 from nnops.graph.traversal import map_leaves, tensors_in, with_tensors
 from nnops.module import NNOps, array_calls, calling, generalizing, masks, structure
+from nnops.module.op import Op
 from nnops.module.signature import Arguments
+from nnops.module.variants import TracedFunction
 from nnops.ops import mask_of
 from nnops.training.datasets import Dataset
 
@@ -68,9 +70,14 @@ class Forward:
         return any(is_sequence and x.sizes[1:2] == output.sizes[1:2] for x, is_sequence in pairs)
 
 
+def _asks(op: Op) -> bool:
+    if isinstance(code := op._call_target(), TracedFunction):  # It was loaded without its class.
+        return any("lengths" in variant.arguments[1] for variant in code.variants)
+    return calling.runs_user_code(op) and "lengths" in op._keywords().keywords
+
+
 def mask_keywords(model: NNOps, data: Dataset, mask: Any, lengths: Any) -> dict[str, Any]:
     """How `model` is told of the padding. Users' code that asks for `lengths` gets those too."""
     each = map_leaves(lambda column: mask if data.is_sequence(column) else None, data.x)
-    asking = (op for op in structure.walk(model) if "lengths" in op._keywords().keywords)
-    is_asked = model._keywords().accepts("lengths") and any(map(calling.runs_user_code, asking))
+    is_asked = model._keywords().accepts("lengths") and any(map(_asks, structure.walk(model)))
     return {"step_mask": each, **({"lengths": lengths} if is_asked else {})}

@@ -23,6 +23,7 @@ _OF_CLASSES = (
     K.losses.softmax_cross_entropy,
     K.losses.sparse_softmax_cross_entropy,
 )
+_OF_EACH_CLASS = (K.metrics.precision, K.metrics.recall, K.metrics.f1, K.metrics.auc)
 _OF_ELEMENTS = (K.metrics.binary_accuracy, K.losses.sigmoid_cross_entropy, K.losses.log_loss)
 
 
@@ -172,6 +173,17 @@ def as_scalar(term: Tensor, weights: Tensor | None) -> Tensor:
     if not term.ndim:
         return term
     return K.losses.compute_weighted_loss(term, 1.0 if weights is None else weights)
+
+
+def for_classes(metric: Any) -> Any:
+    """`metric`, for a model with a softmax. Some would read one-hot labels as separate ones."""
+    if not any(getattr(metric, "func", metric) is other for other in _OF_EACH_CLASS):
+        return metric
+
+    def of_class_numbers(y_true: Tensor, y_pred: Tensor) -> Tensor:
+        return metric(class_numbers(y_true, y_pred), K.softmax(y_pred))
+
+    return of_class_numbers
 
 
 def build_metrics(

@@ -17,6 +17,7 @@ from nnops.roles import CarriedState, has_roles
 from nnops.training import datasets
 from nnops.training.datasets import Dataset
 from nnops.training.forward import Forward, mask_keywords
+from nnops.training.sequences import Buckets
 from nnops.validate import positive
 
 _REMEDY = "call the model on all the rows at once"
@@ -39,6 +40,8 @@ def predict(model: NNOps, x: Any, *, batch_size: int = 256, **keywords: Any) -> 
             f"call reset_states() first or, to carry on, {_REMEDY}"
         )
     size = positive(batch_size, "batch_size")
+    if isinstance(x, Buckets):
+        raise ArgumentError("bucket_batches changes the order of the rows; pass the list itself")
     if datasets.is_stream(x):
         return _for_stream(model, x, keywords)
     lengths = None if model._keywords().accepts("lengths") else keywords.pop("lengths", None)

@@ -219,7 +219,7 @@ class Printer(Callback):
         if self._bar is None or task is not self._shown:
             self._close()
             self._bar, self._shown = _Bar(_label(task, task.epoch + 1), task.batches), task
-        self._bar.draw(task.batch, lambda: task.totals.results(task.output_names))
+        self._bar.draw(task.batch, lambda: task.totals.so_far(task.output_names))
 
     def epoch_end(self, task: Task, results: Results) -> None:
         self._close()

@@ -23,6 +23,7 @@ from nnops.training.objectives import (
     checked_weights,
     class_weights,
     confusion_matrix,
+    for_classes,
     multiply_weights,
 )
 from nnops.training.progress import Labels
@@ -104,6 +105,9 @@ def train(
         raise ArgumentError("y_pred must be the model's output tensor, got none")
     if not listed(objectives):
         raise ArgumentError("there is no objective; pass one such as K.losses.mean_squared_error")
+    if all(getattr(f, "func", f) is K.losses.softmax_cross_entropy for f in listed(objectives)):
+        metrics = list(map(for_classes, listed(metrics)))
+        training_metrics = list(map(for_classes, listed(training_metrics)))
     pairs = list(zip(targets, outputs, strict=True)) if len(targets) == len(outputs) else []
     fed = [*inputs, *(target for target in targets if K.is_placeholder(target))]
 

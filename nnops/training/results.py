@@ -100,10 +100,15 @@ class Totals:
                 mean = portable.total(np.ravel(value)) / value.size
                 weighted[name] = weighted.get(name, 0.0) + float(mean) * rows
 
+    def so_far(self, names: Sequence[str]) -> Results:
+        """Without the outputs that rank all the rows, which is too slow for a progress bar."""
+        slow = [name for name, formula in self._formulas.items() if formula.joins_rows]
+        return self.results([name for name in names if name not in slow])
+
     def results(self, names: Sequence[str]) -> Results:
         found = {name: total / self.rows for name, total in self.weighted.items()} | self.counts
-        for name, totals in self.parts.items() if self.rows else ():
-            found[name] = self._formulas[name](totals, self.rows)
+        for name in self.parts.keys() & names if self.rows else ():
+            found[name] = self._formulas[name](self.parts[name], self.rows)
         return {name: found.get(name, math.nan) for name in names}
 
     def get_state(self) -> dict[str, Any]:

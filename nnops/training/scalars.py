@@ -215,6 +215,7 @@ class Formula:
         self._operands, self._summed = operands, summed
         self._nodes = post_order([output], lambda node: operands.get(node, ()))
         self.parts = list(dict.fromkeys(part for x in self._nodes for part in self._parts_of(x)))
+        self.joins_rows = any(how == "join" for _, how in self.parts)
 
     def _parts_of(self, node: Tensor) -> list[Part]:
         if node in self._operands or node.primitive == "constant":

@@ -86,7 +86,7 @@ class Monitor:
             warn(
                 f"nothing says which way {self.name} is better, so it is guessed that "
                 f'{"higher" if guess == "max" else "lower"} is; pass mode="min" or mode="max" to '
-                "train, or to the callback that watches it"
+                "fit or train, or to the callback that watches it"
             )
         return guess
 
@@ -289,7 +289,10 @@ class LRdecay(Callback):
         )
         self._rates: list[Variable] = list(found) if self.lr is None else [self.lr]
         if not self._rates:
-            raise ArgumentError("LRdecay finds no learning rate in the training step; pass lr=")
+            raise ArgumentError(
+                "LRdecay finds no learning rate in the training step; pass lr=. It cannot change a "
+                "schedule, unless that is multiplied by a variable, which is then the lr to pass"
+            )
 
     def epoch_end(self, task: Task, results: Results) -> None:
         if task is not self._task:

@@ -123,6 +123,7 @@ def test_four_accumulated_batches_equal_one(name, ends, weights):
 
 
 COPIERS = {
+    "file": lambda value: N.deserialize(N.serialize(value)),
     "pickle": lambda value: pickle.loads(pickle.dumps(value)),
 }
 

@@ -1,11 +1,14 @@
 """What a tensor and an op offer at a prompt or in a notebook."""
 
+from xml.etree import ElementTree
+
 import numpy as np
 import pytest
 from support import randn
 
 import nnops
 from nnops import backend as K
+from nnops import nnet as N
 
 
 @pytest.mark.parametrize(
@@ -38,3 +41,12 @@ def test_only_numpy_and_item_compute():
         (x + w).numpy()
     with pytest.raises(nnops.ShapeError, match="one element"):
         w.item()
+
+
+def test_a_notebook_shows_a_table_and_one_summary(capsys):
+    model = N.Sequence([N.Dense(3, name="a<b")])
+    model(randn(1, 2))
+    page = ElementTree.fromstring(f"<div>{model._repr_html_()}</div>")
+    assert [row[0].text.strip() for row in page.iter("tr")] == ["Op", "Sequence", "a<b"]
+    text = model.summary()
+    assert capsys.readouterr().out == f"{text}\n" and "9 parameters" in text and not repr(text)

@@ -67,7 +67,7 @@ def in_hdf5(path):
 
 def in_frames(path):
     pandas = pytest.importorskip("pandas")
-    return pandas.DataFrame(X, columns=[*"abcd"]).astype("Float64"), pandas.Series(Y[:, 0])
+    return pandas.DataFrame(X, columns=[*"abca"]).astype("Float64"), pandas.Series(Y[:, 0])
 
 
 ARRAYS = {
@@ -161,6 +161,23 @@ def test_the_models_own_mask_counts_after_a_stride():
     assert training.evaluate(model, SEQUENCES, targets, loss="mse") == pytest.approx(found)
 
 
+class TakesLengths(N.NNOps):
+    def __init__(self):
+        super().__init__()
+        self.gru = N.GRU(7, return_sequences=False)
+
+    def _apply(self, X, lengths=None):
+        return (self.gru(X[0], lengths=lengths) + X[1]).sum(1) / K.cast(lengths, "float32")
+
+
+def test_users_code_gets_lengths_and_its_other_input_no_mask():
+    model, x, y = TakesLengths(), (np.nan_to_num(PADDED), randn(22, 7)), randn(22, 1)
+    expected = np.mean((model(list(x), lengths=LENGTHS) - y[:, 0]) ** 2)
+    for op in model, N.deserialize(N.serialize(model)):
+        found = training.evaluate(op, x, y, lengths=LENGTHS, loss=lambda a, b: (a - b) ** 2)
+        assert found["loss"] == pytest.approx(expected)
+
+
 def test_lists_of_tokens_are_classified():
     texts = [[*range(1, 2 + i % 3), 4 + i % 2] for i in range(30)]
     model = N.Sequence([N.Embedding(6, 4), N.GRU(4, return_sequences=False), N.Dense(1)])
@@ -219,6 +236,14 @@ def test_a_final_softmax_is_not_applied_twice(one_hot):
         np.testing.assert_allclose(found[name], value, rtol=1e-6)
 
 
+def test_a_softmax_is_seen_under_a_mask():
+    model = N.Sequence([tagger(), K.softmax])
+    expected = training.evaluate(model[0], SEQUENCES, TAGS, loss="cross_entropy")
+    assert training.evaluate(model, SEQUENCES, TAGS, loss="cross_entropy") == expected
+    with pytest.warns(RuntimeWarning, match="takes logits"):
+        training.evaluate(model, SEQUENCES, TAGS, loss=K.losses.softmax_cross_entropy)
+
+
 def test_weights_of_rows_and_classes_multiply():
     model, rows = mlp(3), np.linspace(0.5, 2, 70)
     weights = {"sample_weights": rows, "class_weights": {2: 3}}
@@ -271,8 +296,9 @@ def test_a_broken_run_resumes_to_the_same_bits(batch, tmp_path):
     assert bits(model) == bits(expected) and loop.history == unbroken.history
 
 
-def test_the_average_is_what_is_validated_and_kept():
-    model, loop = averaged_run(None)
+def test_the_average_is_what_is_validated_and_kept(tmp_path):
+    model, loop = averaged_run(tmp_path / "run")
+    assert bits(N.deserialize(loop.checkpoint)) == bits(model)
     found = training.evaluate(model, X[49:], CLASSES[49:] > 0, loss="binary_cross_entropy")
     assert found["loss"] == pytest.approx(loop.history["valid"]["loss"][-1], rel=1e-6)
 
@@ -319,6 +345,11 @@ BAD = [
     (lambda: {"x": SEQUENCES, "y": TAGS, "loss": lambda y, p: K.mean(p)}, "ignore the padding"),
     (lambda: {"x": BATCHES, "y": None, "valid": 0.2}, "give valid= data of its own"),
     (lambda: {"x": [(X, Y, Y[:, 0])], "y": None}, r"\(x, y, lengths\)"),
+    (lambda: {"x": lambda: zip(X, Y[:, 0], strict=True), "y": None}, "single examples"),
+    (lambda: {"x": X[:0], "y": Y[:0]}, "x is empty"),
+    (lambda: {"x": "data.csv"}, "must be an array, a DataFrame or a list"),
+    (lambda: {"y": CLASSES, "loss": "cross_entropy"}, "from 0 to 1 for one score a label, got 2"),
+    (lambda: {"y": frame(a=np.nan)[["a"]]}, "y has NaN in row 0, column 'a'"),
     (lambda: {"valid": 0.001}, "leaves none"),
     (lambda: {"patience": 2}, "pass valid="),
     (lambda: {"resume": True}, "needs checkpoint="),

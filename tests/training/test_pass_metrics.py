@@ -92,3 +92,11 @@ def test_metrics_do_not_guess():
     with pytest.raises(nnops.ShapeError, match="expects targets"):
         K.metrics.mean_absolute_error(SCORES[:, 0], SCORES[:, :1])
     assert np.isnan(K.metrics.auc([1, 1], [0.2, 0.3]).item())
+
+
+def test_train_reads_one_hot_labels_as_classes(quick_engine):
+    x, y = K.placeholder((None, 4)), K.placeholder((None, 4))
+    logits, data = x * K.variable(3.0, roles=K.role.Weight), (SCORES, CLASSES)
+    found = training.train(x, y, logits, data, data, metrics=[K.metrics.f1], epochs=1, verbose=0)
+    expected = sklearn.f1_score(CLASSES, SCORES.argmax(1), average="macro")
+    assert found.history["valid"]["f1"] == [pytest.approx(expected)]

@@ -50,7 +50,7 @@ def test_each_of_a_list_of_sequences_is_as_if_run_alone(strides, last):
 def test_lengths_mask_a_model_that_takes_none_and_are_not_lost_in_silence():
     pooled = training.predict(N.GlobalPool("max"), X, lengths=LENGTHS, batch_size=4)
     assert_same_bits(pooled, [sequence.max(0) for sequence in SEQUENCES])
-    with pytest.warns(RuntimeWarning, match="GlobalPool.*counts the padding"):
+    with pytest.warns(RuntimeWarning, match="GlobalPool.*step_mask="):
         training.predict(N.Sequence([N.GRU(2), N.GlobalPool()]), X, lengths=LENGTHS)
 
 

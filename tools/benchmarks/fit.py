@@ -15,14 +15,15 @@ from nnops import nnet as N
 from nnops import training
 
 ENGINES = ("tensorflow", "exact")
-WINDOWS, PAST, FEATURES = 100_000, 96, 7
+STEPS = (20, 200, 1000)  # in an epoch of each case
+WINDOWS, PAST, FEATURES = 100_000, 48, 7
 
 
 class Clock(training.Callback):
     """Times each epoch of one `fit`, and after it a bare loop over the same compiled step."""
 
     def __init__(self, x: np.ndarray, y: np.ndarray, size: int) -> None:
-        self.batches = [(x[i : i + size], y[i : i + size]) for i in range(0, len(x), size)]
+        self.x, self.y, self.size = x, y, size
         self.fitted: list[float] = []
         self.bare: list[float] = []
 
@@ -31,8 +32,8 @@ class Clock(training.Callback):
 
     def epoch_end(self, task: training.Task) -> None:
         self.fitted.append((middle := time.perf_counter()) - self.start)
-        for batch in self.batches:
-            task.func(*batch)
+        for rows in np.random.default_rng(0).permutation(len(self.x)).reshape(-1, self.size):
+            task.func(self.x[rows], self.y[rows])
         self.start = time.perf_counter()
         self.bare.append(self.start - middle)
 
@@ -42,11 +43,11 @@ def _overhead(options: harness.Options) -> harness.Table:
         "`fit` against its bare step",
         ["Model", "Batch", "Engine", "Bare step, ms", "In `fit`, ms", "Added"],
         note="Epochs of `fit`, with shuffling, an accuracy and no validation, take turns with a "
-        "`for` loop that calls the same step on batches cut beforehand. The first epoch compiles, "
+        "`for` loop that calls the same step on shuffled batches. The first epoch compiles, "
         "and is left out.",
     )
     random = np.random.default_rng(0)
-    for label, body, shape, size, steps in CASES:
+    for (label, body, shape, size, _), steps in zip(CASES, STEPS, strict=True):
         x = random.standard_normal((size * steps, *shape), np.float32)
         y = random.integers(10, size=len(x))
         for engine in ENGINES:
@@ -75,10 +76,10 @@ def _memory() -> harness.Table:
     table = harness.Table(
         "`predict`'s memory",
         ["Windows", "Their size if copied, MB", "Peak, MB"],
-        note=f"A GRU of 16 units over windows of {PAST} steps and {FEATURES} features. The peak is "
-        "that of Python's and NumPy's allocations, the result included.",
+        note=f"A convolution and a pool over windows of {PAST} steps and {FEATURES} features. The "
+        "peak is that of Python's and NumPy's allocations, the result included.",
     )
-    model = N.Sequence([N.GRU(16, return_sequences=False), N.Dense(1)])
+    model = N.Sequence([N.Conv(8, 3), N.GlobalPool(), N.Dense(1)])
     series = np.random.default_rng(0).standard_normal((WINDOWS + PAST, FEATURES), np.float32)
     x, _ = training.windows(series, PAST)
     training.predict(model, x[:300])
