@@ -130,9 +130,12 @@ class Stream(NNOps):
             rows = started[(slice(None), *[None] * (first.ndim - 1 - axis))]
             return K.where(rows, apply("carry", kept, first, axis=axis), first)
         # Before the first chunk `kept` is empty, and after it none of `first` is taken.
-        is_new = 1 - K.minimum(K.shape(self.started)[0] * K.shape(started)[0], 1)
+        # Reading `started` first lets it be the one to report a change of the batch size.
+        is_new = 1 - K.minimum(K.shape(self.started)[0] + 0 * K.shape(started)[0], 1)
         unused = steps_of(first, axis, 0, K.shape(first)[axis] * is_new)
-        both = joined([unused, K.reshape(kept, resized(first, axis, K.shape(kept)[axis]))], axis)
+        shape = resized(first, axis, K.shape(kept)[axis])
+        held = apply("carry", K.reshape(kept, shape), K.zeros(shape, first.dtype), axis=axis)
+        both = joined([unused, held], axis)
         return both if state.old.shape[axis] is None else K.reshape(both, K.shape(first))
 
 
@@ -164,9 +167,8 @@ def _culprit(inputs: list[Tensor], outputs: list[Tensor], axis: int) -> str:
     node = next(filter(is_refused, marked), marked[-1])
 
     def holds(result: Tensor) -> bool:
-        inputs = set(result.origin.inputs) if result.origin else set()
-        inside = post_order([result], lambda x: () if x in inputs else x.inputs)
-        return node not in inputs and any(x is node for x in inside)
+        given = result.origin.inputs if result.origin else []
+        return node in set(topological_order([result])).difference(topological_order(given))
 
     calls = dict.fromkeys(x.origin.call for x in reversed(marked) if x.origin and holds(x))
     ops = [call.op for call in calls]

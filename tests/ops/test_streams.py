@@ -1,10 +1,14 @@
 """A stream gives the bits of the whole sequence, whatever its chunks."""
 
 import itertools
+import re
+import runpy
+import sys
 
 import numpy as np
 import pytest
 from op_case import Case
+from support import ROOT
 
 from nnops import backend as K
 from nnops import interop
@@ -88,6 +92,7 @@ def whole(op, x):
     return op(x)
 
 
+@pytest.mark.filterwarnings("ignore:.*N.Stream")  # which the whole stateful model is told to use
 @pytest.mark.parametrize("name", MODELS)
 def test_chunks_give_the_bits_of_the_whole(name):
     op, x = built(MODELS[name])
@@ -255,3 +260,11 @@ def test_onnx_has_the_state_as_inputs_and_outputs(name):
         state = dict(zip(names, values, strict=True))
         found.append(y)
     np.testing.assert_allclose(np.concatenate(found, 1), op(x), atol=1e-5)
+
+
+def test_the_recogniser_example(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("sklearn")
+    monkeypatch.setattr(sys, "argv", ["", "--quick", "--output", str(tmp_path / "model")])
+    runpy.run_path(str(ROOT / "examples" / "recogniser.py"), run_name="__main__")
+    right, same = map(int, re.findall(r", (\d+) (?:were|had)", capsys.readouterr().out))
+    assert right > 60 and same == 100
