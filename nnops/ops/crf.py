@@ -16,12 +16,10 @@ from nnops.module import (
     NNOps,
     Regularizer,
     built_in,
-    calling,
     check_init,
     first_input,
     regularize,
 )
-from nnops.module.masks import checked_mask, needed_mask, with_mask
 from nnops.roles import Bias, Weight
 
 __all__ = ["CRF"]
@@ -35,7 +33,7 @@ class CRF(NNOps):
 
     A path scores `start[first tag] + end[last tag]`, plus each step's score for its tag, plus
     `transitions[tag, next tag]`. A score of `-inf` forbids what it stands for. Masked steps are
-    left out wherever they lie, and get tag 0.
+    left out wherever they lie, and get tag 0. Called with `tags=`, it gives each row's loss.
     """
 
     def __init__(
@@ -64,57 +62,61 @@ class CRF(NNOps):
                 f"put Dense({self.num_tags}) before it"
             )
 
-    def _terms(self, scores: Tensor, step_mask: Tensor | None) -> list[Tensor]:
-        """The scores, the transitions, `start` and `end`, with no -inf to turn into NaN."""
+    def _terms(self, scores: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         self._check(scores)
         scores = K.reshape(scores, (*K.shape(scores)[:2], self.num_tags))
-        scores = scores if step_mask is None else K.where(step_mask[:, :, None], scores, 0)
-        terms = scores, self.transitions, self.start, self.end
-        return [K.maximum(as_wide_float(term), _FORBIDDEN) for term in terms]
+        return _finite(scores), _finite(self.transitions), _finite(self.start), _finite(self.end)
 
-    def _apply(self, X: Tensor, step_mask: Any = None) -> Tensor:
-        scores, transitions, start, end = self._terms(X, step_mask)
+    def _apply(self, X: Tensor, step_mask: Any = None, tags: Any = None) -> Tensor:
+        terms = self._terms(X)
+        if tags is None:
+            return _best_paths(*terms, step_mask)
+        return _negative_log_likelihoods(*terms, self._checked_tags(tags, X, step_mask), step_mask)
 
-        def ahead(carry: list[Tensor], x: Tensor) -> tuple[list[Tensor], Tensor]:
-            best, has_begun = carry
-            ways = best[:, :, None] + transitions
-            best = K.where(has_begun, K.max(ways, 1), start) + x
-            return [best, K.ones_like(has_begun)], K.argmax(ways, 1)
-
-        def back(tag: Tensor, sources: Tensor) -> tuple[Tensor, Tensor]:
-            return K.sum(sources * K.one_hot(tag, self.num_tags, "int64"), 1), tag
-
-        (best, _), sources = K.scan(ahead, _before_any_step(scores), scores, step_mask=step_mask)
-        last = K.argmax(best + end, 1)
-        return K.scan(back, last, sources, step_mask=step_mask, reverse=True)[1]
+    def _checked_tags(self, tags: Any, scores: Tensor, real: Tensor | None) -> Tensor:
+        if (tags := as_tensor(tags)).dtype.kind not in "iu":
+            raise DTypeError.of_op(f"expects integer tags, got {tags.dtype}")
+        if not compatible(tags.shape, scores.shape[:2]):
+            raise ShapeError.of_op(f"expects tags of shape {scores.shape[:2]}, got {tags.shape}")
+        tags = K.cast(with_sizes(tags, K.shape(scores)[:2]), "int64")
+        tags = tags if real is None else K.where(real, tags, 0)
+        message = f"{self.name} expects tags from 0 to {self.num_tags - 1} at real steps"
+        return checked(tags, (tags >= 0) & (tags < self.num_tags), message)
 
     def loss(self, scores: Any, tags: Any, step_mask: Any = None) -> Tensor:
         """The mean over rows of `-log p(tags)`. The mask defaults to the one that `scores` has."""
-        scores, tags = as_tensor(scores), as_tensor(tags)
-        if not self.is_built:
-            self(scores)
-        with calling.entered(self):
-            if tags.dtype.kind not in "iu":
-                raise DTypeError.of_op(f"expects integer tags, got {tags.dtype}")
-            self._check(scores)
-            if not compatible(tags.shape, scores.shape[:2]):
-                raise ShapeError.of_op(
-                    f"expects tags of shape {scores.shape[:2]}, got {tags.shape}"
-                )
-            real = needed_mask(scores) if step_mask is None else checked_mask(step_mask, scores)
-            terms = self._terms(with_mask(scores, None), real)
-            tags = K.cast(with_sizes(with_mask(tags, None), K.shape(scores)[:2]), "int64")
-            tags = tags if real is None else K.where(real, tags, 0)
-            message = f"{self.name} expects tags from 0 to {self.num_tags - 1} at real steps"
-            tags = checked(tags, (tags >= 0) & (tags < self.num_tags), message)
-            losses = _negative_log_likelihoods(*terms, tags, real)
-            return K.losses.compute_weighted_loss(losses, name="crf_loss")
+        if not self.is_built:  # so that its output shape is that of the tags
+            self(as_tensor(scores))
+        # As a call, it finds the mask again when a saved trace is replayed.
+        losses = self(as_tensor(scores), step_mask=step_mask, tags=as_tensor(tags))
+        return K.losses.compute_weighted_loss(losses, name="crf_loss")
+
+
+def _finite(scores: Tensor) -> Tensor:
+    return K.maximum(as_wide_float(scores), _FORBIDDEN)
 
 
 def _before_any_step(scores: Tensor) -> list[Tensor]:
     """A score for each tag, and whether the row has had a real step."""
     rows, _, count = K.shape(scores)
     return [K.zeros((rows, count), scores.dtype), K.zeros((rows, 1), "bool")]
+
+
+def _best_paths(
+    scores: Tensor, transitions: Tensor, start: Tensor, end: Tensor, real: Tensor | None
+) -> Tensor:
+    def ahead(carry: list[Tensor], x: Tensor) -> tuple[list[Tensor], Tensor]:
+        best, has_begun = carry
+        ways = best[:, :, None] + transitions
+        best = K.where(has_begun, K.max(ways, 1), start) + x
+        return [best, K.ones_like(has_begun)], K.argmax(ways, 1)
+
+    def back(tag: Tensor, sources: Tensor) -> tuple[Tensor, Tensor]:
+        return K.sum(sources * K.one_hot(tag, scores.shape[2], "int64"), 1), tag
+
+    (best, _), sources = K.scan(ahead, _before_any_step(scores), scores, step_mask=real)
+    last = K.argmax(best + end, 1)
+    return K.scan(back, last, sources, step_mask=real, reverse=True)[1]
 
 
 def _negative_log_likelihoods(
@@ -127,7 +129,7 @@ def _negative_log_likelihoods(
 ) -> Tensor:
     count = scores.shape[2]
 
-    def step(carry: list[Tensor], x: list[Tensor]) -> tuple[list[Tensor], Tensor]:
+    def step(carry: list[Tensor], x: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         totals, has_begun, previous = carry
         totals = K.where(has_begun, K.logsumexp(totals[:, :, None] + transitions, 1), start) + x[0]
         # Keeping the totals near zero keeps their digits, however long the row.

@@ -75,6 +75,13 @@ def test_a_given_mask_and_a_loaded_op_give_the_same_loss():
     assert_same_bits(whole, K.eval(crf.loss(SCORES[:1], TAGS[:1], REAL[:1])))
 
 
+def test_a_saved_model_finds_a_mask_that_its_graph_was_built_without():
+    require_engine("exact")
+    crf, inputs = built(), [K.placeholder((None, None, 3)), K.placeholder((None, None), "int64")]
+    loaded = N.deserialize(N.serialize(N.Model(inputs, crf.loss(*inputs))))
+    assert_same_bits(loaded([SCORES, TAGS], step_mask=REAL), results(crf, TAGS)[1])
+
+
 def test_errors_name_the_op():
     crf = N.CRF(3, name="tagger")
     with pytest.raises(ShapeError, match=r"tagger.* put Dense\(3\) before it"):
