@@ -29,13 +29,15 @@ from nnops.ops.inputs import check_input, input_features
 __all__ = ["MultiHeadAttention", "Attention", "TransformerBlock", "PositionalEncoding"]
 
 
+def _optional_size(value: int | None, what: str) -> int | None:
+    return None if value is None else validate.positive(value, what)
+
+
 class _Attending(NNOps):
     """An op with named projections, which reads a memory whose width its first call may decide."""
 
     def _configure(self, memory_features: int | None, W_init: Init, b_init: Init | None) -> None:
-        self.memory_features = memory_features and validate.positive(
-            memory_features, "memory_features"
-        )
+        self.memory_features = _optional_size(memory_features, "memory_features")
         self.W_init = check_init(W_init, "W_init")
         self.b_init = check_init(b_init, "b_init", optional=True)
 
@@ -98,7 +100,7 @@ class _MultiHead(_Attending):
         self, num_heads: int, head_size: int | None, causal: bool, dropout: float, seed: int | None
     ) -> None:
         self.num_heads = validate.positive(num_heads, "num_heads")
-        self.head_size = None if head_size is None else validate.positive(head_size, "head_size")
+        self.head_size = _optional_size(head_size, "head_size")
         self.causal = validate.flag(causal, "causal")
         self.dropout, self.seed = validate.dropout_level(dropout), validate.seed(seed)
 
@@ -265,7 +267,7 @@ class Attention(_Attending):
         super().__init__(name)
         regularize(self, W=W_regularizer, b=b_regularizer, activity=activity_regularizer)
         self.score = validate.one_of(score, ("dot", "additive"), "score")
-        self.num_units = None if num_units is None else validate.positive(num_units, "num_units")
+        self.num_units = _optional_size(num_units, "num_units")
         if self.score == "dot" and num_units is not None:
             raise ArgumentError('num_units is for score="additive"; the dot score has no weights')
         self._configure(memory_features, W_init, b_init)
@@ -328,7 +330,7 @@ class PositionalEncoding(NNOps):
     ) -> None:
         super().__init__(name)
         regularize(self, W=W_regularizer)
-        self.max_steps = None if max_steps is None else validate.positive(max_steps, "max_steps")
+        self.max_steps = _optional_size(max_steps, "max_steps")
         self.base = validate.number(base, "base", low=1.0)
         self.W_init = check_init(W_init, "W_init")
 

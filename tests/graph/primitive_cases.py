@@ -208,6 +208,7 @@ def attended(q, k, v, mask=True, causal=False):
 QKV = randn(2, 2, 3, 4), randn(2, 2, 5, 4, seed=1), randn(2, 1, 5, 2, seed=2)
 SEEN = np.array([[1, 0, 1, 1, 0], [0, 0, 0, 1, 1]], bool)[:, None, None]
 case("attention", attended, *QKV, causal=False, known_axes=1)
+case("attention by heads", attended, *QKV[:2], QKV[1] / 2, SEEN, causal=False, known_axes=3)
 case("attention causal", functools.partial(attended, causal=True), *QKV, SEEN, causal=True)
 
 

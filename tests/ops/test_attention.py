@@ -78,6 +78,16 @@ def test_a_causal_query_has_the_same_bits_whatever_follows_it():
     assert_same_bits(K.eval(last), whole[:, :, 19:20])
 
 
+def test_going_back_a_head_at_a_time_changes_no_bit():
+    arrays = [*(randn(3, 2, 5, 4, seed=i) for i in range(3)), REAL[:, None, None]]
+    found = []
+    for heads in (2, None):
+        qkv = [K.placeholder((None, heads, None, 4)) for _ in range(3)]
+        y = K.attention(*qkv, mask := K.placeholder([None] * 4, "bool"))
+        found.append(K.function([*qkv, mask], K.stack(K.gradients(K.sum(y * y), qkv)))(*arrays))
+    assert_same_bits(*found)
+
+
 def test_no_keys_give_zeros():
     for causal in (False, True):
         y = K.eval(K.attention(randn(2, 3, 4), randn(2, 0, 4), randn(2, 0, 5), causal=causal))

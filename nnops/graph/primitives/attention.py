@@ -1,18 +1,16 @@
-"""Dot-product attention, with no engine rows of its own.
+"""Dot-product attention. Every engine and export runs its decomposition."""
 
-Its gradient is that of the decomposition, which computes the weights again and so need not keep
-them through the forward pass.
-"""
-
+import functools
 import math
 from collections.abc import Callable
 
 from nnops.errors import ShapeError
-from nnops.graph.backward import kept, sizes_of
+from nnops.graph.backward import kept, pull_through, sizes_of
 from nnops.graph.build import apply, apply_sized
 from nnops.graph.compose import as_tensor, cast, size, transpose
 from nnops.graph.primitives.checks import FLOAT, LOGICAL, expect_shape, flag, shared_dtype
-from nnops.graph.registry import Signature, define
+from nnops.graph.primitives.loops import Loop
+from nnops.graph.registry import Backward, Gradients, Signature, define
 from nnops.graph.spec import INT64, Spec, compatible
 from nnops.graph.tensor import Tensor
 
@@ -88,6 +86,24 @@ def attend(
     return kept(sees_any, on_weights(weights) @ v) + 0  # -0 could become +0 with a hidden key
 
 
+def _attention_gradient(back: Backward, *inputs: Tensor, causal: bool) -> Gradients:
+    """The weights are computed again, so that none are kept. Going a head at a time keeps them
+    small, unless the heads share something that needs a gradient."""
+    parts, wanted = functools.partial(attend, causal=causal), back.wanted
+    heads = inputs[0].shape[1]
+    if heads in (None, 1) or any(x.shape[1] != heads for x in inputs[:3]):
+        return pull_through(parts, inputs, [back.dy], wanted)
+    loop = Loop()
+
+    def head(x: Tensor) -> Tensor:
+        x = _fitted(x, [size(x, 0), size(back.dy, 1), *sizes_of(x)[2:]])
+        return x if x.shape[1] == 1 else loop.step(transpose(x, (1, 0, 2, 3)))[:, None]
+
+    found = pull_through(parts, list(map(head, inputs)), [head(back.dy)], wanted)
+    stacked = iter(loop.close([], [dx[:, 0] for dx in found if dx is not None])[1])
+    return [None if dx is None else transpose(next(stacked), (1, 0, 2, 3)) for dx in found]
+
+
 # (q, k, v[, mask]) -> softmax(q kᵀ) v, on [batch, heads, steps, size]. The others may have one row
 # or one head for all of `q`'s. A query sees a key if the mask, which broadcasts to the scores, is
 # true; and with `causal`, query i sees only the keys up to i + Tk - Tq. With none it gives zeros.
@@ -97,5 +113,6 @@ define(
     attrs={"causal": flag},
     rows=_attention_rows,
     decompose=attend,
+    gradient=_attention_gradient,
     is_costly=True,
 )
