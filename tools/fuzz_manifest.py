@@ -4,7 +4,8 @@ python tools/fuzz_manifest.py --seconds 300 --seed 1
 
 A mutant may load, or raise `ArchiveError`. Anything else is a finding, as is a load that is slow,
 runs out of memory or makes up values. What loads must also save, and the `inspect`, `verify` and
-`diff` commands must survive every mutant. The seeds are the golden files.
+`diff` commands must survive every mutant. The seeds are the golden files, and one file of loops
+and branches, whose witness makes `verify` run them.
 """
 
 import argparse
@@ -21,6 +22,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.numpy
 
 from nnops import ArchiveError, cli
@@ -41,6 +43,25 @@ NAMES = [*BUILT_IN, *PRIMITIVES]
 ODDITIES = [None, True, False, [], {}, [[]], [None], {"$tuple": []}, {"$dict": []}, {"$ref": 0}]
 ODDITIES += [{"$float": "nan"}, {"$int": "f" * 40}, {"$function": "relu"}, {"$omitted": "x"}]
 ODDITIES += [{"$set": [1]}, {"$bytes": "AA=="}, {"$strings": [[1], ["a"]]}, {"$unknown": 1}]
+
+
+class Looping(N.NNOps):
+    """Each kind of loop and branch, within each other, around calls, draws and updates."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.cell, self.norm, self.drop = N.GRUCell(2), N.BatchNorm(), N.Dropout(0.5)
+
+    def _apply(self, X: K.Tensor) -> K.Tensor:
+        def step(h: K.Tensor, x: K.Tensor) -> tuple[K.Tensor, K.Tensor]:
+            h = K.while_loop(lambda h: K.sum(h) < 9, lambda h: self.cell(x, h)[1], h, max_steps=3)
+            return h, K.cond(K.sum(x) > 0, lambda: self.norm(h), lambda: self.drop(x + X[:, 0]))
+
+        return K.scan(step, X[:, 0], X, step_mask=X[..., 0] > -1)[1]
+
+
+def looping_file() -> bytes:
+    return N.serialize(Looping(), witness=np.linspace(-2, 2, 12).reshape(2, 3, 2))
 
 
 def split(data: bytes) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -99,6 +120,16 @@ def mutate(manifest: dict[str, Any], rng: random.Random) -> dict[str, Any]:
     return mutant
 
 
+def rewire(manifest: dict[str, Any], rng: random.Random) -> dict[str, Any]:
+    """A copy in which some steps read other earlier values, across the bounds of loops too."""
+    mutant = _copy(manifest)
+    reads = [held[key] for held, key in _slots(mutant) if key == "inputs" and "apply" in held]
+    # The steps that end loops have the most inputs.
+    for inputs in rng.choices(reads, [len(each) ** 2 for each in reads], k=rng.choice([1, 1, 2])):
+        inputs[rng.randrange(len(inputs))] = max(0, max(inputs) - int(rng.expovariate(0.2)))
+    return mutant
+
+
 def attempt(data: bytes) -> bool:
     """Whether `data` loads. Raises if it does anything other than load or be refused."""
     before = K.get_rng().get_state()[1:3]
@@ -144,18 +175,23 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=60, help="of CPU time")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep", type=Path, default=Path("."), help="the folder for findings")
+    parser.add_argument("--loops", type=float, default=0.2, help="their share of the mutants")
     arguments = parser.parse_args()
     _cap_memory()
-    seeds = {path: split(path.read_bytes()) for path in sorted(GOLDEN.glob("*.nnops"))}
     rng, outcomes, findings = random.Random(arguments.seed), Counter[str](), set()
     with tempfile.TemporaryDirectory() as folder:
+        golden, loops = sorted(GOLDEN.glob("*.nnops")), Path(folder, "loops.nnops")
+        loops.write_bytes(looping_file())
+        seeds = {path: split(path.read_bytes()) for path in (*golden, loops)}
         while (start := time.process_time()) < arguments.seconds:
-            manifest, tensors = seeds[path := rng.choice(list(seeds))]
-            data = forge(mutate(manifest, rng), tensors)
+            path = loops if rng.random() < arguments.loops else rng.choice(golden)
+            manifest, tensors = seeds[path]
+            change = rewire if path == loops and rng.random() < 0.5 else mutate
+            data = forge(change(manifest, rng), tensors)
             try:
                 loads = attempt(data)
                 assert time.process_time() - start < SLOW_SECONDS, "it was slow"
-                if rng.random() < (0.25 if loads else 0.05):
+                if (loads and path == loops) or rng.random() < (0.25 if loads else 0.05):
                     attempt_commands(data, path, Path(folder, "mutant.nnops"))
                 outcomes["loaded" if loads else "refused"] += 1
             except Exception as error:

@@ -8,6 +8,9 @@ from typing import Any
 import numpy as np
 
 from nnops.errors import ArchiveError
+from nnops.graph.primitives.branches import most_steps
+from nnops.graph.primitives.regions import REGIONS
+from nnops.graph.program import Program, bodies_of
 
 MAX_HEADER_BYTES = 64 * 2**20
 MAX_MANIFEST_BYTES = 32 * 2**20
@@ -20,6 +23,8 @@ MAX_ROLES = 1_000
 MAX_STRING_PADDING = 2**24
 MAX_COLLISION_COST = 2**28
 MAX_EMPTY_SPAN = 2**28
+MAX_LOOP_WORK = 2**28
+REGION_WEIGHT = 1_000  # in the expansion, since closing a loop or a branch visits all before it
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _NESTING = np.zeros(256, np.int8)
@@ -52,6 +57,24 @@ def check_empty(shape: Sequence[int | None]) -> None:
     if 0 in shape:
         what = f"its witness has an empty tensor of shape {tuple(shape)}, which spans {{}} cells"
         check(math.prod(filter(None, shape)), MAX_EMPTY_SPAN, what)
+
+
+def check_loops(program: Program) -> None:
+    """A loop takes no memory for its steps, so nothing else bounds their number."""
+    what = "the loops of its witness may compute {} nodes"
+    check(_work(program), MAX_LOOP_WORK, what, "; lower max_steps, or use a shorter witness")
+
+
+def _work(program: Program) -> int:
+    total = len(program.nodes)
+    for node in filter(bodies_of, program.nodes):
+        if (steps := most_steps(node)) is None:
+            raise ArchiveError(
+                "its witness has a loop whose length depends on data; give max_steps as a number "
+                "or a size, or save without a witness"
+            )
+        total += max(steps, 1) * sum(map(_work, bodies_of(node).values()))
+    return total
 
 
 class Collisions:
@@ -116,6 +139,8 @@ class _Expansion:
             parts = [part for variant in data[tag]["variants"] for part in variant.values()]
             return max(map(self.weigh, parts), default=0)
         weight = ("apply" in data or "constant" in data) + self.weigh(list(data.values()))
+        if type(data.get("apply")) is str and data["apply"] in REGIONS:
+            weight += REGION_WEIGHT
         if tag == "$expression":  # loading replays it
             self._count(weight)
         return weight

@@ -9,7 +9,7 @@ from nnops.archive import limits
 from nnops.archive.manifest import tensor_checksum
 from nnops.backend.functions import peek
 from nnops.errors import ArgumentError
-from nnops.graph import Variable, topological_order
+from nnops.graph import Variable, lower, topological_order
 from nnops.graph.traversal import leaves, tensors_in
 from nnops.module import NNOps, array_calls, calling, first_input
 from nnops.module.signature import Arguments
@@ -55,6 +55,7 @@ def observe(op: NNOps, arguments: Arguments) -> tuple[str, str]:
     for node in topological_order([*inputs, *tensors_in(outputs)]):
         held = node.read() if isinstance(node, Variable) and None in node.shape else node
         limits.check_empty(held.shape)
+    limits.check_loops(lower(inputs, tensors_in(outputs), training=False))
     engine, results = peek(inputs, tensors_in(outputs), arrays, training=False)
     return engine, digest(results)
 

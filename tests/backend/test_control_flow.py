@@ -122,6 +122,14 @@ def test_a_tensorflow_function_in_a_step_has_its_gradient():
     np.testing.assert_allclose(dw, np.arcsinh(X).sum((0, 1)) * np.cosh([0.5, 2]), rtol=1e-5)
 
 
+def test_a_random_tensorflow_function_is_not_drawn_again_for_a_gradient():
+    tf = pytest.importorskip("tensorflow")
+    x = sequences()
+    _, ys = K.scan(lambda h, x: (h, x * tf.random.shuffle(x)), zeros_for(x), x)
+    with pytest.raises(NNOpsError, match="shuffle again inside its loop"):
+        K.function([x], [ys, K.gradients(ys, x)])(X)
+
+
 def test_a_while_loop_stops_at_its_condition_or_its_bound(engine):
     x, bound = K.placeholder(()), K.placeholder((), "int32")
     steps, y = K.while_loop(lambda c: c[1] < 100, lambda c: (c[0] + 1, c[1] * x), (0, x), bound)
@@ -285,7 +293,7 @@ def test_what_only_a_run_shows_names_the_op(engine):
 def test_what_cannot_leave_a_loop_is_refused(exact):
     seen, stateful = [], N.GRU(2, stateful=True)
     _, ys = K.scan(lambda h, x: (seen.append(h + x) or h, x), H, X)
-    with pytest.raises(ArgumentError, match="inside a loop .* is used outside"):
+    with pytest.raises(ArgumentError, match=r"inside a loop .* is used outside"):
         K.eval(seen[0] + ys[:, 0])
     with pytest.raises(ArgumentError, match="cannot assign to .*carried_h"):
         K.eval(K.scan(lambda h, x: (h, stateful(x[:, None])), H, X)[1])

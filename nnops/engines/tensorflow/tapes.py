@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from nnops.errors import NoGradientError
+from nnops.errors import EngineError, NoGradientError
+from nnops.graph import Spec
 
 
 class Taped(list[tf.Tensor]):
@@ -16,7 +18,26 @@ class Taped(list[tf.Tensor]):
         self.tape = tape
 
 
-def opaque(*inputs: tf.Tensor, call: Callable[..., Any], is_taped: bool, **_: Any) -> Any:
+def may_vary(call: Callable[..., Any], specs: Sequence[Spec]) -> bool:
+    """Whether `call` has state, as TensorFlow's random functions do."""
+    signature = [tf.TensorSpec(list(spec.shape), spec.dtype) for spec in specs]
+    graph = tf.function(call, autograph=False).get_concrete_function(*signature).graph
+    return any(op.op_def.is_stateful and op.type != "Assert" for op in graph.get_operations())
+
+
+def opaque(
+    *inputs: tf.Tensor,
+    call: Callable[..., Any],
+    is_taped: bool,
+    label: str,
+    is_rerun: bool = False,
+    **_: Any,
+) -> Any:
+    if is_rerun and may_vary(call, [Spec(x.shape, np.dtype(x.dtype.name)) for x in inputs]):
+        raise EngineError(
+            f"a gradient would run {label} again inside its loop or branch, and get other random "
+            "numbers; draw with K.random_uniform, K.random_normal or K.dropout there"
+        )
     if not is_taped:
         return call(*inputs)
     sources = _own(inputs)

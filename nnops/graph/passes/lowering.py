@@ -19,7 +19,7 @@ from nnops.graph.traversal import post_order
 from nnops.graph.variable import Variable
 from nnops.roles import BatchNormStatistic, has_roles
 
-MAX_NESTING = 8  # of loops and branches; a gradient's size doubles with each level
+MAX_NESTING = 12  # A loop counts twice. The work of compiling can double with each level.
 _NOT_PURE = ("debug_print", "opaque")  # A foreign function may be random.
 _ESCAPED = (
     "a tensor that is computed inside a loop or a branch is used outside it; return it from there. "
@@ -103,19 +103,22 @@ class _Whole:
         self.targets = {x for y in live if y.primitive == "gradients" for x in y.inputs[1:]}
         self.unseen = set(self.targets)
         # Bodies that share nodes are each lowered in full, which a file could multiply.
-        self.allowance = 100_000 + 4 * len(live)
+        self.allowance = 20_000 + 4 * len(live)
 
 
 class _Scope:
     """Lowers the graph, or the body of one loop or branch in it."""
 
-    def __init__(self, whole: _Whole, outer: "_Scope | None" = None) -> None:
+    def __init__(self, whole: _Whole, outer: "_Scope | None" = None, levels: int = 0) -> None:
         self._whole = whole
+        self._depth: int = outer._depth + levels if outer else 0
         self.new: ChainMap[Tensor, Any] = outer.new.new_child() if outer else ChainMap()
         self.assigned: dict[Tensor, Tensor] = {}
         self.draws: dict[Tensor, tuple[Tensor, int]] = {}  # for a stream: a key, and draws since
-        if len(self.new.maps) > MAX_NESTING + 1:
-            raise ArgumentError(f"loops and branches can be nested at most {MAX_NESTING} deep")
+        if self._depth > MAX_NESTING:
+            raise ArgumentError(
+                f"branches can be nested at most {MAX_NESTING} deep, and loops {MAX_NESTING // 2}"
+            )
 
     def lower(self, roots: Sequence[Tensor]) -> list[Tensor]:
         new, whole = self.new, self._whole
@@ -175,7 +178,7 @@ class _Scope:
 
     def _repeated(self, loop: Loop, region: Region) -> tuple["_State", list[Tensor], list[Tensor]]:
         """The state that the body changes, the new carries and state, and the results."""
-        inner, state, count = _Scope(self._whole, self), self._state(region), len(region.carries)
+        inner, state, count = _Scope(self._whole, self, 2), self._state(region), len(region.carries)
         inner.new.update({x: loop.carry(self.new[x.inputs[0]]) for x in region.carries})
         inner.new.update({x: loop.step(self.new[x.inputs[0]]) for x in region.steps})
         for variable in state.variables:
@@ -196,7 +199,7 @@ class _Scope:
         keys = {stream: (self.key(stream), 0) for stream in state.streams}
         with recording() as made:
             for outputs in region.outputs[:count], region.outputs[count:]:
-                inner = _Scope(self._whole, self)
+                inner = _Scope(self._whole, self, 1)
                 inner.draws = dict(keys)
                 sides.append([*inner.lower(outputs), *inner._values(state)])
         return self._keep(state, choice(self.new[region.operands[0]], sides, made))

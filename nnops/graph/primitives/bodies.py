@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from nnops.errors import DTypeError, ShapeError
-from nnops.graph.build import make_placeholder
-from nnops.graph.program import Program, rewrite
+from nnops.graph.build import apply, make_placeholder
+from nnops.graph.program import Program, Rule, rewrite, with_body
 from nnops.graph.sizes import Dim, roots
 from nnops.graph.spec import Spec, compatible
 from nnops.graph.tensor import Tensor
@@ -49,10 +49,17 @@ def stand_in(x: Tensor) -> Tensor:
     return inner
 
 
-def inlined(body: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
+def inlined(body: Program, inputs: Sequence[Tensor], rule: Rule | None = None) -> list[Tensor]:
     """The outputs of `body`, as nodes on `inputs`."""
-    new = rewrite(body.nodes, given=dict(zip(body.inputs, inputs, strict=True)))
+    new = rewrite(body.nodes, rule, dict(zip(body.inputs, inputs, strict=True)))
     return [new[y] for y in body.outputs]
+
+
+def rerun(node: Tensor, inputs: list[Tensor]) -> Tensor | None:
+    """The rule by which a gradient runs a body again, which a random foreign function cannot be."""
+    if node.primitive == "opaque":
+        return apply("opaque", *inputs, **{**node.attrs, "is_rerun": True})
+    return with_body(node, inputs, lambda body: body.rewritten(rerun))
 
 
 def is_closed(body: object) -> bool:

@@ -6,7 +6,14 @@ from nnops.errors import DTypeError, ShapeError
 from nnops.graph.backward import or_zeros, pull_through
 from nnops.graph.build import apply, items, recording
 from nnops.graph.compose import as_tensor
-from nnops.graph.primitives.bodies import closed, expect_fit, inlined, is_closed, result_specs
+from nnops.graph.primitives.bodies import (
+    closed,
+    expect_fit,
+    inlined,
+    is_closed,
+    rerun,
+    result_specs,
+)
 from nnops.graph.primitives.loops import Loop, expect_same_carries
 from nnops.graph.program import Program
 from nnops.graph.registry import Backward, Gradients, define
@@ -53,7 +60,10 @@ def _cond_gradient(
     with recording() as made:
         for body in if_true, if_false:
             found = pull_through(
-                lambda *inputs, body=body: inlined(body, inputs), captures, back.gradients, wanted
+                lambda *inputs, body=body: inlined(body, inputs, rerun),
+                captures,
+                back.gradients,
+                wanted,
             )
             sides.append([or_zeros(found[i], captures[i]) for i in chosen])
     gradients = dict(zip(chosen, choice(condition, sides, made), strict=True))
@@ -79,6 +89,17 @@ def close_while(loop: Loop, carries: Sequence[Tensor], max_steps: Tensor) -> lis
     return items(apply("while", goes & (max_steps > 0), *first, *captures, body=body))[:-1]
 
 
+def most_steps(node: Tensor) -> int | None:
+    """How often a loop or a branch can run its body, unless data decides that."""
+    if node.primitive == "scan":
+        return node.inputs[node.attrs["carries"]].shape[0]
+    if node.primitive == "cond":
+        return 1
+    _, is_within = node.attrs["body"].outputs[0].inputs  # as `close_while` wrote it
+    bound = is_within.inputs[1].symbolic
+    return None if bound is None else known(bound.item())
+
+
 def _while(*inputs: Tensor, body: Program) -> list[Spec]:
     expect_condition(inputs[0])
     expect_fit(body, [x.spec for x in inputs])
@@ -91,7 +112,8 @@ def _while_gradient(back: Backward, *inputs: Tensor, body: Program) -> Gradients
     def as_scan(*given: Tensor) -> list[Tensor]:
         loop, count = Loop(), len(body.outputs)
         loop.step(apply("arange", back.results[-1]))
-        return loop.close(inlined(body, [*map(loop.carry, given[:count]), *given[count:]]), [])[0]
+        inner = [*map(loop.carry, given[:count]), *given[count:]]
+        return loop.close(inlined(body, inner, rerun), [])[0]
 
     return pull_through(as_scan, inputs, back.gradients, back.wanted)
 

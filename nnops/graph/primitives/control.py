@@ -10,6 +10,7 @@ from nnops.graph.primitives.checks import (
     ANY,
     FLOAT,
     expect_shape,
+    flag,
     natural,
     naturals,
     only,
@@ -108,7 +109,7 @@ _BATCH_FIRST = {
 
 
 def _opaque(
-    *inputs: Tensor, label: str, call: Any, infer: Callable[[list[Spec]], Sequence[Spec]]
+    *inputs: Tensor, label: str, call: Any, infer: Callable[[list[Spec]], Sequence[Spec]], **_: Any
 ) -> list[Spec]:
     found = infer([tensor.spec for tensor in inputs])
     if label.rpartition(".")[2] in _ELEMENTWISE:
@@ -160,7 +161,8 @@ def _foreign_gradient(back: Backward, *inputs: Tensor, label: str, **_: Any) -> 
 define(
     "opaque",
     _opaque,
-    attrs={"label": bool, "call": callable, "infer": callable},
+    attrs={"label": bool, "call": callable, "infer": callable, "is_rerun": flag},
+    defaults={"is_rerun": False},
     rows=_opaque_rows,
     gradient=_foreign_gradient,
 )

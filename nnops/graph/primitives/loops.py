@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from nnops.errors import ShapeError
 from nnops.graph.backward import blocked_sum, or_zeros, pull_back
 from nnops.graph.build import apply, items, make_placeholder
-from nnops.graph.primitives.bodies import closed, expect_fit, is_closed, result_specs
+from nnops.graph.primitives.bodies import closed, expect_fit, is_closed, rerun, result_specs
 from nnops.graph.primitives.checks import ANY, at_least, expect_shape, flag, natural, shared_dtype
 from nnops.graph.primitives.products import summed_product
 from nnops.graph.program import Program, rewrite
@@ -108,7 +108,7 @@ def _scan_gradient(
     loop = Loop(not reverse)
     own = [make_placeholder(Spec(x.sizes, x.dtype)) for x in first]
     own += [*map(loop.step, stepped), *(apply("identity", x) for x in captures)]
-    new = rewrite(body.nodes, given=dict(zip(body.inputs, own, strict=True)))
+    new = rewrite(body.nodes, rerun, dict(zip(body.inputs, own, strict=True)))
     floats = [i for i, x in enumerate(first) if x.dtype.kind == "f"]
     seeds = {i: loop.carry(or_zeros(back.gradients[i], first[i])) for i in floats}
     for i, dy in enumerate(back.gradients[carries:], carries):
