@@ -26,6 +26,7 @@ from nnops.module.capture import first_call
 from nnops.module.generalizing import keeps_meaning, loosenings, most_general
 from nnops.module.op import first_output
 from nnops.ops import Model, NNOps
+from nnops.ops.rnn import cell_states
 from nnops.validate import is_integer
 
 Axes = list[int | str]
@@ -75,11 +76,21 @@ def trace(
     inputs: dict[str, Tensor] = {}
     for stem, value in [*(("x", arg) for arg in args), *kwargs.items()]:
         _name_each(inputs, stem, value)
-    program = lower(list(inputs.values()), tensors_in(results), training=False)
+    cells = cell_states(tensors_in(results)) if states else []
+    for name, first, _ in cells:
+        if not _is_fed(first):
+            inputs[unique_name(f"{name}0", inputs)] = first
+    wanted = [*tensors_in(results), *(ends.last for ends in cells)]
+    program = lower(list(inputs.values()), wanted, training=False)
     outputs: dict[str, Tensor] = {}
     _name_each(outputs, "y", with_tensors(results, program.outputs), inputs)
     inputs = dict(zip(inputs, program.inputs, strict=True))
     if states:
+        if not (cells or program.find("rnn") or program.find("masked_rnn")):
+            raise ArgumentError("states=True needs an op that holds an RNN")
+        for ends, last in zip(cells, program.outputs[len(outputs) :], strict=True):
+            if last not in outputs.values():
+                outputs[unique_name(ends.name, outputs)] = last
         program = _expose_states(program, inputs, outputs)
     batch_axes = find_rows(program).input_axes
     axes = {
@@ -152,8 +163,6 @@ def _expose_states(
     program: Program, inputs: dict[str, Tensor], outputs: dict[str, Tensor]
 ) -> Program:
     """Feed each RNN its first states and return its last, adding them to `inputs` and `outputs`."""
-    if not program.find("rnn") + program.find("masked_rnn"):
-        raise ArgumentError("states=True needs an op that holds an RNN")
     finals: list[list[Tensor]] = []
 
     def fed(node: Tensor, operands: list[Tensor]) -> list[Tensor] | None:

@@ -1,7 +1,7 @@
 """The op that runs any cell along the time axis."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from nnops import backend as K
 from nnops import validate
@@ -10,7 +10,7 @@ from nnops.backend.rnn import reverse_real
 from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph import Spec, Tensor, Variable, apply, as_tensor
 from nnops.graph.spec import compatible, floatx
-from nnops.graph.traversal import leaves, map_tensors, tensors_in
+from nnops.graph.traversal import leaves, map_tensors, tensors_in, topological_order
 from nnops.module import (
     NNOps,
     OutputLayout,
@@ -28,6 +28,26 @@ from nnops.roles import CarriedState
 StateSize = int | Sequence[int | Sequence[int]]
 
 _MOST_STATES = 1024
+_ENDS = "_nnops_state_ends"
+
+
+class StateEnds(NamedTuple):
+    """One state of one call, before the first step and after the last."""
+
+    name: str
+    first: Tensor
+    last: Tensor
+
+
+def _noted(result: Tensor, ends: list[StateEnds]) -> Tensor:
+    vars(noted := K.identity(result))[_ENDS] = ends
+    return noted
+
+
+def cell_states(outputs: Sequence[Tensor]) -> list[StateEnds]:
+    """The states of every call of an `RNN` that `outputs` depend on."""
+    found = (ends for node in topological_order(outputs) for ends in vars(node).get(_ENDS, ()))
+    return list({id(ends): ends for ends in found}.values())
 
 
 @built_in()
@@ -118,7 +138,8 @@ class RNN(NNOps):
     ) -> Any:
         if X.ndim < 2 + (X.dtype.kind == "f"):
             raise ShapeError.of_op(f"expects [batch, time, features], got shape {X.shape}")
-        first = [state[0] for state in self._first_states(X, h0, c0, states)]
+        starts = self._first_states(X, h0, c0, states)
+        first = [state[0] for state in starts]
         if self.recurrent_dropout:
             keywords["recurrent_mask"] = K.dropout(K.ones_like(first[0]), self.recurrent_dropout)
         real = real_steps(X, lengths, step_mask)
@@ -126,7 +147,8 @@ class RNN(NNOps):
             X = X[:, ::-1] if real is None else reverse_real(X, real)
         y, last = self._run(X, first, real, keywords)
         last = [state[None] for state in last]
-        results = (y, *last) if self.return_states else y
+        ends = list(map(StateEnds, self._state_shapes(), starts, last))
+        results = map_tensors(lambda x: _noted(x, ends), (y, *last) if self.return_states else y)
         if not self.stateful:
             return results
         updates = list(zip(self._carried(), last, strict=True))
@@ -197,7 +219,7 @@ class RNN(NNOps):
                 f"expects {name}0 of shape {accepted[1]} (or a number, {accepted[2]}, or a batch "
                 f"of 1), got {state.shape}"
             )
-        return K.broadcast_to(state, (1, K.shape(X)[0], *shape))
+        return K.identity(K.broadcast_to(state, (1, K.shape(X)[0], *shape)))
 
     def _carried(self) -> list[Variable]:
         if not self.states:

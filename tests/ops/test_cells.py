@@ -6,6 +6,7 @@ from support import assert_same_bits, randn, require_engine
 
 import nnops
 from nnops import backend as K
+from nnops import interop
 from nnops import nnet as N
 from nnops.errors import ArgumentError, DTypeError, NNOpsError, ShapeError
 
@@ -181,6 +182,19 @@ def test_an_error_on_one_of_those_threads_is_raised():
     steps[7, 100] = 9
     with pytest.raises(NNOpsError, match="9"):
         K.function([x], ys)(steps)
+
+
+@pytest.mark.parametrize("stateful", [False, True])
+def test_an_export_takes_and_gives_a_cells_states(stateful):
+    runtime = pytest.importorskip("onnxruntime")
+    rnn = built(N.RNN(N.LSTMCell(4, projection=3), stateful=stateful))
+    rnn.reset_states()
+    session = runtime.InferenceSession(interop.export_onnx(rnn, states=True).SerializeToString())
+    h, c, ys = np.zeros((1, 3, 3), "f4"), np.zeros((1, 3, 4), "f4"), []
+    for chunk in X[:, :2], X[:, 2:]:
+        y, h, c = session.run(["y", "h", "c"], {"x": chunk, "h0": h, "c0": c})
+        ys.append(y)
+    np.testing.assert_allclose(np.concatenate(ys, 1), rnn(X), atol=1e-6)
 
 
 class Faulty(N.NNOps):

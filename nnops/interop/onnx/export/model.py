@@ -75,8 +75,8 @@ def _translate(b: Builder, signature: Signature) -> tuple[list[Port], list[Port]
     # ONNX has no variables, so state comes in as an input with a default and leaves as an output.
     for variable in (node for node in nodes if node in updates and isinstance(node, Variable)):
         new = updates[variable]
-        stem = final_state_name(new)
         label = (variable.name or "state").rpartition("/")[2]
+        stem = final_state_name(new) or {"carried_h": "h", "carried_c": "c"}.get(label)
         name = unique_name(f"{stem}0" if stem else label, [*results, *(p.name for p in inputs)])
         values[variable], b.constants[name] = name, variable.read()
         inputs.append(Port(name, variable.shape, variable.dtype))
