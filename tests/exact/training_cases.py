@@ -60,6 +60,34 @@ def attention():
     return steps([*block, lambda x: K.mean(x, axis=1)], numbers(9, 67, 36))
 
 
+def transformer():
+    blocks = [
+        N.PositionalEncoding(),
+        N.TransformerBlock(2, 9, causal=True),
+        N.Attention("additive", 3),
+    ]
+    mask = numbers(2, 260) < 0.5
+    return steps(
+        [*blocks, lambda x: K.top_k(x, 3, axis=1)[0], N.Flatten()],
+        numbers(2, 260, 8),
+        step_mask=mask,
+    )
+
+
+def grouped():
+    layers = [N.Conv(42, 3, 2, "same", groups=21, activation="relu"), N.Conv(6, 2, groups=3)]
+    return steps([*layers, N.Flatten()], numbers(9, 15, 14, 21))
+
+
+def ctc_and_crf():
+    dense, crf = N.Dense(CLASSES), N.CRF(CLASSES)
+    scores, lengths = dense(K.constant(numbers(3, 12, 4))), [12, 9, 7]
+    loss = K.losses.ctc(classes(3, 4) % 4, scores, [4, 0, 3], lengths, blank=4)
+    loss += crf.loss(scores, classes(3, 12), K.sequence_mask(lengths, 12))
+    step = K.function([], loss, K.optimizers.SGD().minimize(loss))
+    return [step(), step(), *K.get_value([*dense.variables, *crf.variables])]
+
+
 def wide_lstm():
     return steps([N.LSTM(70, "orthogonal", return_sequences=False)], numbers(29, 11, 33))
 
@@ -157,6 +185,7 @@ def loop(**options):
 
 
 RUNS = [mlp, conv, attention, wide_lstm, embedding, stateful, other_ops, denormals, schedule]
+RUNS += [transformer, grouped, ctc_and_crf]
 CASES = {run.__name__: run for run in [*RUNS, losses, initial_values, loop]}
 for mode in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
     CASES[f"ragged_{mode}"] = functools.partial(ragged, mode)
