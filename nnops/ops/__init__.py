@@ -3,7 +3,7 @@
 # ruff: noqa: F403
 
 from nnops.module import Lambda, NNOps, add_trainable_weights, from_config
-from nnops.ops import attention, cells, crf, merging, scaling, streaming
+from nnops.ops import attention, cells, crf, scaling, streaming
 from nnops.ops.activations import PReLU
 from nnops.ops.attention import *
 from nnops.ops.branches import Parallel, Residual, Switcher
@@ -14,7 +14,6 @@ from nnops.ops.crf import *
 from nnops.ops.dense import Dense
 from nnops.ops.embedding import Embedding
 from nnops.ops.masking import Masking, Unmask, mask_of
-from nnops.ops.merging import *
 from nnops.ops.model import Model
 from nnops.ops.noise import Dropout, Noise
 from nnops.ops.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
@@ -68,6 +67,5 @@ __all__ = [
 __all__ += attention.__all__
 __all__ += cells.__all__
 __all__ += crf.__all__
-__all__ += merging.__all__
 __all__ += scaling.__all__
 __all__ += streaming.__all__

@@ -6,7 +6,6 @@ unless the case says otherwise.
 
 import attention_cases
 import cell_cases
-import merging_cases
 import scaling_cases
 import streaming_cases
 from op_case import IMAGE, ROWS, SPACE, STEPS, TIME, Case
@@ -170,7 +169,6 @@ CASES = [
     Case("model", siamese, STEPS, TIME),
     *attention_cases.CASES,
     *cell_cases.CASES,
-    *merging_cases.CASES,
     *scaling_cases.CASES,
     *streaming_cases.CASES,
 ]

@@ -1,3 +1,0 @@
-"""Ops that join several inputs."""
-
-__all__: list[str] = []

@@ -1,3 +1,0 @@
-"""Conformance cases for the merging ops."""
-
-CASES = []
