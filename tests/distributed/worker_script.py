@@ -44,8 +44,11 @@ def three_then_two():
     refusals = [shard_scenarios.refusal(rank, "none", shards=2)]
     refusals += [shard_scenarios.refusal(rank, name) for name in ("two", "whole")]
     report(shards=shard_scenarios.run_all(cluster), refusals=refusals)
-    kill = loop_scenarios.at_step(9, lambda _: os.kill(os.getpid(), signal.SIGKILL), rank == 2)
-    shard_scenarios.noisy(rank, "killed", kill)
+
+    def die_in_the_next_sum(_):
+        cluster._channel.team.sum_in_order = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+
+    shard_scenarios.noisy(rank, "killed", loop_scenarios.at_step(8, die_in_the_next_sum, rank == 2))
 
 
 def killed():
