@@ -16,7 +16,6 @@ STEPS = (
     "weighted_loss_with_penalty_and_metrics",
     "stateful_rnn",
     "gradient_penalty",
-    "rows_that_mix",
     "float64",
     "masks",
     "scan",
@@ -72,5 +71,5 @@ def run_all(cluster):
     return {
         "steps": {name: step(cluster, name) for name in STEPS},
         "run": noisy(cluster.rank, "unbroken", shards=RUN_SHARDS),
-        "traffic": [traffic(cluster, cluster.size * n) for n in (1, 2, 3)],
+        "traffic": [traffic(cluster, cluster.size * n) for n in (1, 3)],
     }

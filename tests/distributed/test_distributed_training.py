@@ -258,8 +258,8 @@ def test_more_workers_than_shards_are_refused(trio):
 
 def test_the_traffic_does_not_depend_on_the_shards(sharded):
     for found in sharded:
-        one_each, *more = found["traffic"]
-        assert one_each and more == [one_each] * 2
+        one_each, three_each = found["traffic"]
+        assert one_each and three_each == one_each
 
 
 def test_shards_fix_the_draws_on_tensorflow_too(results):

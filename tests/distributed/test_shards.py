@@ -55,6 +55,11 @@ def test_the_other_engines_take_shards(engine):
     assert found["implementation"]["engine"] == engine
 
 
+def test_raw_tensorflow_functions_take_shards():
+    require_engine("tensorflow")
+    assert_like_the_whole(step_scenarios.tensorflow_functions)
+
+
 def test_shards_do_not_change_which_engine_auto_takes():
     require_engine("tensorflow")
     nnops.configure(engine="auto")

@@ -19,8 +19,8 @@ from tensorflow.python.eager import context
 
 from nnops.engines.tensorflow.executable import limit_threads
 from nnops.engines.tensorflow.storage import DEVICES
+from nnops.engines.tensorflow.tapes import may_vary
 from nnops.errors import ClusterError
-from nnops.graph import Spec
 
 _LOST = (
     tf.errors.AbortedError,
@@ -29,13 +29,6 @@ _LOST = (
     tf.errors.UnavailableError,
 )
 _FIRST_GROUP = 1 << 20  # clear of the strategy's own keys, which count up from 1
-
-
-def may_vary(call: Callable[..., Any], specs: Sequence[Spec]) -> bool:
-    """Whether `call` has state, as TensorFlow's random functions do."""
-    signature = [tf.TensorSpec(list(spec.shape), spec.dtype) for spec in specs]
-    graph = tf.function(call, autograph=False).get_concrete_function(*signature).graph
-    return any(op.op_def.is_stateful and op.type != "Assert" for op in graph.get_operations())
 
 
 class _Broadcast:

@@ -25,7 +25,7 @@ class _Alone:
         return [run[0] for run in runs]
 
     def may_vary(self, call: Callable[..., Any], specs: Sequence[Spec]) -> bool:
-        from nnops.engines.tensorflow.collectives import may_vary
+        from nnops.engines.tensorflow.tapes import may_vary
 
         return may_vary(call, specs)
 
