@@ -60,6 +60,7 @@ class Target:
     def summary(self, op: NNOps, is_imported: bool) -> str:
         if is_imported:
             content = f"the source's RNN alone, a {rnns_in(op)[0].read()}"
+            content += ". `nnops import` takes a whole ONNX or Keras model"
         elif self.name in ("nnops", *_WHOLE_MODEL):
             content = f"all of {brief(op.name)}"
         else:

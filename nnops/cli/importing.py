@@ -54,7 +54,7 @@ class Job:
 
 
 def run(job: Job, destination: Path, override: bool, sample_files: list[Path]) -> Report:
-    sample: list[np.ndarray] | None = list(map(_array, sample_files))
+    given = list(map(_array, sample_files))
     try:
         model = interop.import_model(
             job.source,
@@ -67,9 +67,9 @@ def run(job: Job, destination: Path, override: bool, sample_files: list[Path]) -
         for argument, option in _OPTIONS.items():
             text = text.replace(argument, option)
         raise type(error)(text) from None
-    sample = sample or _made_up(model)
-    comparison = sample and _compared(job, model, sample)
-    witness = sample and (sample if sample[1:] else sample[0])
+    sample = given or _made_up(model)
+    comparison = _compared(job, model, sample) if sample else None
+    witness = sample if sample[1:] else next(iter(sample), None)
     serialize(model, destination, override=override, witness=witness)
     return {
         "source": str(job.source),
@@ -80,7 +80,7 @@ def run(job: Job, destination: Path, override: bool, sample_files: list[Path]) -
         ],
         "outputs": len(leaves(model.outputs)),
         "parameters": sum(math.prod(p.shape) for p in model.parameters),
-        "witness": sample and [list(x.shape) for x in sample],
+        "witness": [list(x.shape) for x in sample] if sample else None,
         "comparison": comparison,
         "ok": not comparison or comparison["close"],
     }
@@ -101,7 +101,7 @@ def show(report: Report) -> None:
         say("That is more than rounding explains. Try a real input with --sample.")
 
 
-def _made_up(model: Model) -> list[np.ndarray] | None:
+def _made_up(model: Model) -> list[np.ndarray]:
     try:
         return samples.made_up(model)
     except NNOpsError as error:
@@ -110,7 +110,7 @@ def _made_up(model: Model) -> list[np.ndarray] | None:
             "witness and was not compared; give an input with --sample",
             stacklevel=1,
         )
-        return None
+        return []
 
 
 def _compared(job: Job, model: Model, sample: list[np.ndarray]) -> Report | None:

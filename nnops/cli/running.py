@@ -10,14 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from nnops.archive.source import FOLDER_FILE
 from nnops.cli import terminal
 from nnops.cli.arrays import ArrayFile
-from nnops.cli.batches import Cut, arranged, find_cut
+from nnops.cli.batches import REMEDY, Cut, arranged, find_cut
 from nnops.cli.loading import load_op, silenced
 from nnops.cli.outputs import Sink
 from nnops.errors import ArgumentError, ShapeError
@@ -25,6 +24,7 @@ from nnops.files import as_path
 from nnops.graph import Spec
 from nnops.graph.traversal import leaves, tensors_in
 from nnops.module import first_input
+from nnops.module.batches import axis_of_rows
 from nnops.ops import NNOps
 from nnops.roles import CarriedState, has_roles
 
@@ -99,7 +99,7 @@ def _run_batches(
         stop = min(start + job.batch_size, total)
         results = call(cut.inputs, start, stop)
         if axes is None:
-            axes = [_axis_of_rows(y, stop - start, cut.inputs) for y in leaves(results)]
+            axes = [axis_of_rows(y, stop - start, cut.inputs, REMEDY) for y in leaves(results)]
         if not start:
             pairs = zip(leaves(results), axes, strict=True)
             sink.open(
@@ -134,16 +134,6 @@ def _plan(op: NNOps, inputs: list[ArrayFile], lengths: ArrayFile | None, job: Jo
             return None  # one batch was all that was asked for
         raise
     return cut if cut and inputs[0].shape[cut.inputs] > job.batch_size else None
-
-
-def _axis_of_rows(output: np.ndarray, rows: int, input_axis: int) -> int:
-    axes = [axis for axis, size in enumerate(output.shape) if size == rows]
-    if input_axis not in axes and len(axes) != 1:
-        raise ShapeError(
-            f"cannot tell which axis of an output of shape {output.shape} holds its {rows} rows; "
-            "pass --batch-size 0 to run all at once"
-        )
-    return input_axis if input_axis in axes else axes[0]
 
 
 def _check_input_count(op: NNOps, count: int) -> None:

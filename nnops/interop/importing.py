@@ -1,18 +1,25 @@
 """Another framework's RNN weights, as a new `CudnnRNN` or in an existing op."""
 
+import os
 import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from nnops.errors import IncompatibleWeightsError
+from nnops.files import as_path
 from nnops.interop.rnn import HintError, Hints, RNNStack
 from nnops.interop.rnn.native import NativeRNN, assign, rnns_in
 from nnops.interop.rnn.selection import describe, read_stacks, select, the_only
 from nnops.interop.rnn.stack import RUNS_FORWARDS, ConversionWarning
-from nnops.interop.sources import open_rnns
+from nnops.interop.sources import open_rnns, package_of, sniff
 from nnops.ops import CudnnRNN, NNOps
 
 Op = TypeVar("Op", bound=NNOps)
+
+_WHOLE_MODELS = ("onnx", "keras", "keras zip")
 
 
 def import_rnn(
@@ -32,10 +39,10 @@ def import_rnn(
     and a flat buffer's `units`, `input_dim`, `num_layers`, `bidirectional` and `skip_input`.
 
     What cuDNN cannot compute raises `IncompatibleWeightsError`. What had to be assumed is named
-    in a `ConversionWarning`.
+    in a `ConversionWarning`. This takes the RNN alone: `import_model` takes a whole model.
     """
     given = Hints.parse(hints)
-    with open_rnns(path, source, given) as found:
+    with _pointing_to_import_model(path), open_rnns(path, source, given) as found:
         stack = given.applied_to(the_only(select(found, given)))
         if stack.merge_mode != "concat":
             raise IncompatibleWeightsError(
@@ -81,6 +88,19 @@ def load_rnn_weights(op: Op, path: object, source: str | None = None, **hints: o
     _report(stacks)
     assign([p for rnn, stack in zip(targets, stacks, strict=True) for p in rnn.assignments(stack)])
     return op
+
+
+@contextmanager
+def _pointing_to_import_model(path: object) -> Iterator[None]:
+    try:
+        yield
+    except IncompatibleWeightsError as error:
+        is_file = isinstance(path, str | os.PathLike) and as_path(path).is_file()
+        with suppress(zipfile.BadZipFile):
+            if (sniff(as_path(path)) if is_file else package_of(path)) in _WHOLE_MODELS:
+                advice = "For a whole model, use interop.import_model, or `nnops import`."
+                error.args = (f"{error}\n{advice}",)
+        raise
 
 
 def _with_sizes_of(targets: list[NativeRNN], hints: Hints) -> Hints:

@@ -26,7 +26,9 @@ _WEIGHTS_ALONE = (
     "weights without a description of their model. Load them into the model, and pass that"
 )
 _NOT_MODELS = {
-    **dict.fromkeys(("checkpoint", "npy", "npz"), _WEIGHTS_ALONE),
+    "checkpoint": _WEIGHTS_ALONE,
+    "npy": _WEIGHTS_ALONE,
+    "npz": _WEIGHTS_ALONE,
     "safetensors": f"{_WEIGHTS_ALONE}. (Open an nnops file with N.deserialize.)",
     "torch": "a PyTorch file, which needs its code. Load the module, and pass it with example=",
     "zip": "a zip archive of other files. Unpack it first",

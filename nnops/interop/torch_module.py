@@ -44,6 +44,7 @@ def import_torch(
     flat, names, sample = _flattened(module, example, constants or {})
     if unknown := [name for name in input_shapes or {} if name not in names]:
         raise ArgumentError(f"input_shapes names {unknown[0]!r}, but the inputs are {names}")
+    parameters = dict(flat.named_parameters(remove_duplicate=False))
     with evaluating(flat):
         try:
             first = _trial(flat, sample)
@@ -58,7 +59,7 @@ def import_torch(
         trials = _other_sizes(flat, sample, pinned)
         while True:
             proto = _exported(flat, names, sample, list(trials))
-            model = import_onnx(proto, None, input_shapes, type(module).__name__)
+            model = import_onnx(proto, None, input_shapes, type(module).__name__, parameters)
             is_right = _agrees(model, first)
             kept = [axes for axes, trial in trials.items() if not _agrees(model, trial)]
             if is_right and not kept:
@@ -72,7 +73,11 @@ def import_torch(
                 places = " and ".join(f"axis {axis} of {names[i]}" for i, axis in sorted(axes))
                 message = f"PyTorch's exporter keeps the example's size on {places}, so it is fixed"
                 warnings.warn(message, ConversionWarning, stacklevel=3)
+    if not any(parameter.requires_grad for parameter in parameters.values()):
+        model.trainable = False
     for variable in model.variables:
+        if variable.name in parameters:
+            variable.trainable = parameters[variable.name].requires_grad
         variable.name = variable.name and variable.name.removeprefix("module.")
     return model
 
@@ -97,7 +102,7 @@ def _flattened(
     given = map_leaves(
         lambda x: torch.tensor(x) if isinstance(x, np.ndarray) else x, given | dict(constants)
     )
-    inputs = {}
+    inputs: dict[str, torch.Tensor] = {}
     for name, value in given.items():
         tensors = [] if name in constants else list(filter(torch.is_tensor, leaves(value)))
         inputs |= {f"{name}_{i}" if tensors[1:] else name: x for i, x in enumerate(tensors)}
@@ -140,10 +145,13 @@ def _trial(module: "torch.nn.Module", inputs: Sample) -> _Trial:
 
 def _grown(sample: Sample, axes: Axes, factor: int, extra: int) -> Sample:
     sample = list(sample)
+    (size,) = {sample[i].shape[axis] for i, axis in axes}
+    positions = [n % size for n in range(size * factor + extra)]
     for i, axis in axes:
-        size = sample[i].shape[axis]
-        positions = [n % size for n in range(size * factor + extra)]
         sample[i] = sample[i][(*[slice(None)] * axis, positions)]
+    for i, x in enumerate(sample):  # A row's length grows with the axis that it fills.
+        if x.ndim == 1 and x.numel() and not x.is_floating_point() and (i, 0) not in axes:
+            sample[i] = x.masked_fill(x == size, len(positions)) if x.max() == size else x
     return sample
 
 
@@ -198,9 +206,9 @@ def _exported(
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise IncompatibleWeightsError(f"PyTorch cannot export it to ONNX: {reason}") from error
     del proto.graph.input[:]  # The exporters leave out what is unused, and open what is fixed.
-    for name, x, axes in zip(names, sample, free, strict=True):
+    for name, x, own in zip(names, sample, free, strict=True):
         code = onnx.helper.np_dtype_to_tensor_dtype(x.cpu().numpy().dtype)
-        shape = [None if axis in axes else size for axis, size in enumerate(x.shape)]
+        shape = [None if axis in own else size for axis, size in enumerate(x.shape)]
         proto.graph.input.append(onnx.helper.make_tensor_value_info(name, code, shape))
     return proto
 
@@ -244,8 +252,7 @@ def _quiet() -> Iterator[None]:
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with warnings.catch_warnings(action="ignore"):
             yield
     finally:
         logger.setLevel(level)

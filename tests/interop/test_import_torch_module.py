@@ -47,6 +47,23 @@ def test_a_recurrent_module_with_nested_inputs_and_outputs():
     assert_same_outputs(model(x.numpy(), h.numpy(), c.numpy()), module(x, (h, c)))
 
 
+class Packed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn = nn.GRU(2, 3, batch_first=True, bidirectional=True)
+
+    def forward(self, x, lengths):
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths, True, enforce_sorted=False)
+        return nn.utils.rnn.pad_packed_sequence(self.rnn(packed)[0], batch_first=True)[0]
+
+
+def test_packed_sequences_keep_their_time_axis_open():
+    example = torch.ones(3, 5, 2), torch.tensor([4, 5, 2])
+    model = interop.import_model(module := Packed(), example=example)
+    x, lengths = randn(2, 8, 2), np.array([3, 8])
+    assert_same_outputs(model(x, lengths), module(torch.tensor(x), torch.tensor(lengths)))
+
+
 class Unrolled(nn.Module):
     def __init__(self):
         super().__init__()
@@ -62,6 +79,24 @@ def test_a_size_that_the_exporter_keeps_is_fixed():
         model = interop.import_model(module := Unrolled(), example=example, constants={"scale": 3})
     assert model.input_shape == (None, 5, 2)
     assert_same_outputs(model(x := randn(4, 5, 2)), module(torch.tensor(x), 3))
+
+
+class Siamese(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.frozen = nn.GRU(2, 2), nn.Linear(2, 2, bias=False).requires_grad_(False)
+        self.temperature = nn.Parameter(torch.tensor(2.0))
+        self.register_buffer("offset", torch.tensor([1.0, 2.0]))
+
+    def forward(self, a, b):
+        return self.frozen(self.rnn(a + self.offset)[0] - self.rnn(b)[0]) / self.temperature
+
+
+def test_what_the_module_shares_freezes_or_buffers_stays_so():
+    model = interop.import_model(Siamese(), example=(torch.ones(3, 4, 2), torch.ones(3, 4, 2)))
+    (rnn,) = model.children
+    own = {p.name: p.trainable for p in model.parameters if p not in rnn.parameters}
+    assert own == {"temperature": True, "frozen.weight": False}
 
 
 def test_what_cannot_be_traced_or_run_is_explained():

@@ -9,9 +9,9 @@ from onnx_text import assert_agrees, model_of, onnx, refusal
 from support import DATA, assert_same_bits, randn, require_engine
 
 from nnops import backend as K
-from nnops import interop
+from nnops import interop, training
 from nnops import nnet as N
-from nnops.errors import ArgumentError, ShapeError
+from nnops.errors import ArgumentError, IncompatibleWeightsError, ShapeError
 from nnops.interop.onnx.importer import limits
 
 MODELS = sorted((DATA / "onnx_models").glob("*.onnx"))
@@ -33,7 +33,7 @@ def test_pytorchs_exports_run_save_train_and_export_again(path, tmp_path):
     inputs, expected = recorded(path)
     model = interop.import_model(path)
     np.testing.assert_allclose(y := model(*inputs), expected, rtol=1e-4, atol=1e-4)
-    assert_same_bits(model(*(x[1:2] for x in inputs)), y[1:2])
+    assert_same_bits(training.predict(model, tuple(inputs), batch_size=1), y)
 
     N.serialize(model, tmp_path / "model.nnops")
     loaded = N.deserialize(tmp_path / "model.nnops")
@@ -217,6 +217,11 @@ def test_what_is_no_model_is_named(tmp_path):
     assert "weights without a description" in refusal(tmp_path / "weights.npy")
     (tmp_path / "cut.onnx").write_bytes(MODELS[0].read_bytes()[:1000])
     assert "damaged" in refusal(tmp_path / "cut.onnx")
+
+
+def test_import_rnn_points_to_import_model():
+    with pytest.raises(IncompatibleWeightsError, match="use interop.import_model"):
+        interop.import_rnn(DATA / "onnx_models" / "script_loop.onnx")
 
 
 def test_mutants_are_imported_or_refused():

@@ -182,7 +182,7 @@ def test_a_rank_that_depends_on_a_size_needs_that_size():
 DOUBLING = """
     total = ReduceSum<keepdims=0>(x)
     starts = Less(total, limit)
-    y, all = Loop(%s, starts, x) <body = b (int64 i, bool go, float[N] v)
+    y, all = Loop(%s, x) <body = b (int64 i, bool go, float[N] v)
         => (bool more, float[N] w, float[N] z) {
         w = Add(v, v)
         f = Cast<to=1>(i)
@@ -193,7 +193,7 @@ DOUBLING = """
 """
 
 
-@pytest.mark.parametrize("bound", ['""', "three", "endless"])
+@pytest.mark.parametrize("bound", [", starts", "three, starts", "endless, starts", "three, "])
 def test_a_loop_that_ends_on_a_condition(bound):
     stored = {"limit": 50.0, "three": 3, "endless": 2**63 - 1}
     model = model_of("float[N] x", DOUBLING % bound, "float[] y, float[] all", **stored)
@@ -201,7 +201,7 @@ def test_a_loop_that_ends_on_a_condition(bound):
 
 
 def test_a_loop_without_a_bound_is_stopped():
-    op = interop.import_model(model_of("float[N] x", DOUBLING % '""', limit=50.0))
+    op = interop.import_model(model_of("float[N] x", DOUBLING % ", starts", limit=50.0))
     with pytest.raises(ShapeError, match="did not end within 1,000,000 steps"):
         op(np.zeros(1, np.float32))
 

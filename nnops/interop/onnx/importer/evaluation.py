@@ -25,6 +25,11 @@ Vector = Tensor | Sequence[Entry] | float  # an input, or the attribute that it 
 
 _MOST_STEPS = 500  # behind one value; what lies further back counts as unknown
 
+
+def _joined(node: Tensor, *parts: np.ndarray) -> np.ndarray:
+    return np.concatenate(parts, node.attrs["axis"])
+
+
 # These take the node and its inputs' arrays, whose entries they only move.
 _MOVES: dict[str, Callable[..., Any]] = {
     "identity": lambda node, x: x,
@@ -32,14 +37,15 @@ _MOVES: dict[str, Callable[..., Any]] = {
     "broadcast_to": lambda node, x: np.broadcast_to(x, node.shape),
     "transpose": lambda node, x: x.transpose(node.attrs["axes"]),
     "index": lambda node, x: x[(*as_index(node.attrs["entries"]), ...)],
-    "concatenate": lambda node, *parts: np.concatenate(parts, node.attrs["axis"]),
+    "concatenate": _joined,
     "take": lambda node, x, at: x[(*[slice(None)] * node.attrs["axis"], at, ...)],
 }
+_SAME_NAME = (
+    *("add", "subtract", "multiply", "divide", "floor_divide", "mod", "maximum", "minimum"),
+    *("negative", "abs", "sign", "floor", "sqrt", "where", "less", "less_equal", "equal"),
+)
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    **{name: getattr(np, name) for name in ("add", "subtract", "multiply", "divide", "mod")},
-    **{name: getattr(np, name) for name in ("floor_divide", "maximum", "minimum", "negative")},
-    **{name: getattr(np, name) for name in ("abs", "sign", "floor", "sqrt", "where")},
-    **{name: getattr(np, name) for name in ("less", "less_equal", "equal")},
+    **{name: getattr(np, name) for name in _SAME_NAME},
     **{name: getattr(np, f"logical_{name}") for name in ("and", "or", "not")},
     "round": np.rint,
     "relu": lambda x: np.maximum(x, 0),

@@ -35,6 +35,10 @@ class Layout:
     def __init__(self) -> None:
         self._settled: set[Tensor] = set()
 
+    def __len__(self) -> int:
+        """The nodes so far."""
+        return len(self._settled)
+
     def keep(self, tensors: Sequence[Tensor]) -> None:
         """Leave these as they are: a loop knows its body's inputs by identity."""
         self._settled.update(tensors)

@@ -1,7 +1,7 @@
 """From a file or a `ModelProto` to a `Model`, or to one error that lists every obstacle."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -34,7 +34,9 @@ def import_onnx(
     constants: Mapping[str, ArrayLike] | None = None,
     input_shapes: Shapes | None = None,
     name: str | None = None,
+    parameters: Container[str] | None = None,
 ) -> Model:
+    """`parameters` names the stored arrays that were learned, if the caller knows that."""
     if isinstance(source, Path):
         proto, store = load(source), Store(source, source.stat().st_size)
     else:
@@ -42,12 +44,12 @@ def import_onnx(
     with closing(store):
         graph = reading.read(proto, store)
         inputs, problems = _inputs(graph, proto.graph.input, constants or {}, input_shapes or {})
-        outputs = _Search(graph, inputs, problems).outputs()
+        outputs = _Search(graph, inputs, Weights(graph, parameters), problems).outputs()
     fed = [x for x in inputs.values() if x is not None and x.primitive == "placeholder"]
     if not fed or not outputs:
         raise IncompatibleWeightsError("a model needs an output, and an input that is not fixed")
-    ends = (tensors if len(tensors) > 1 else tensors[0] for tensors in (fed, outputs))
-    return Model(*ends, name=name or (source.stem if isinstance(source, Path) else None))
+    name = name or (source.stem if isinstance(source, Path) else None)
+    return Model(fed if fed[1:] else fed[0], outputs if outputs[1:] else outputs[0], name)
 
 
 def _inputs(
@@ -115,9 +117,11 @@ class _Search:
     nodes after it can take only one of them.
     """
 
-    def __init__(self, graph: Graph, inputs: Inputs, problems: list[Problem]) -> None:
+    def __init__(
+        self, graph: Graph, inputs: Inputs, weights: Weights, problems: list[Problem]
+    ) -> None:
         self._graph, self._inputs, self._problems = graph, inputs, problems
-        self._weights, self._attempts = Weights(graph), 0
+        self._weights, self._attempts = weights, 0
         self._misfits: list[Problem] = []
 
     def outputs(self) -> list[Tensor]:

@@ -47,14 +47,15 @@ class Translation:
         self._weights, self._choices = weights, choices
         self._values: dict[Value, Result | None] = {}  # `None` for one that has failed
         self._static: set[Tensor] = set()  # made of sizes and constants alone
-        self._layout, self._shared, self._steps = Layout(), dict[Any, Any](), 0
+        self._shared: dict[Any, Any] = {}  # what rows keep from one node to the next
+        self._layout, self._steps = Layout(), 0
 
     def run(self, graph: Graph, inputs: Mapping[Value, Result | None]) -> list[Result]:
         self._values.update(inputs)
         for node in graph.nodes:
             self._steps += 1  # a body may be traced more than once, and so may those inside it
             limits.check(self._steps, 2 * limits.MAX_NODES, "its bodies take {} steps to trace")
-            results = self._attempt(node) or [None] * len(node.outputs)
+            results = self._attempt(node)
             self._values.update((v, y) for v, y in zip(node.outputs, results, strict=False) if v)
         outputs = [self._value(value) for value in graph.outputs]
         if any(y is None for y in outputs):
@@ -81,7 +82,7 @@ class Translation:
                 self._report(Problem("tensor", value.name, str(error)))
         return self._values[value]
 
-    def _attempt(self, node: Node) -> Sequence[Result] | None:
+    def _attempt(self, node: Node) -> Sequence[Result | None]:
         inputs = [self._value(value) if value else None for value in node.inputs]
         is_fed = all(x is not None or not v for x, v in zip(inputs, node.inputs, strict=True))
         try:
@@ -97,7 +98,7 @@ class Translation:
             self._report(Problem(node.op_type, node.name, reason, isinstance(error, ShapeError)))
         if node not in self._choices:
             self._is_sound(inner for body in node.bodies for inner in body.walk())
-        return None
+        return [None] * len(node.outputs)
 
     def _is_sound(self, nodes: Iterable[Node]) -> bool:
         found = [Problem(n.op_type, n.name, fault) for n in nodes for fault in table.faults(n)]
@@ -134,6 +135,7 @@ class Translation:
 
     def _tidied(self, node: Node, outputs: list[Result], is_static: bool) -> list[Result]:
         tensors = self._layout.settled(leaves(outputs))
+        limits.check(len(self._layout), limits.MAX_PRIMITIVES, "it turns into {} primitives")
         for y in tensors:
             count = math.prod(filter(None, y.shape))
             limits.check(count, limits.MAX_ELEMENTS, f"{{}} elements come out of {node.name!r}")

@@ -1,6 +1,6 @@
 """Which stored arrays are parameters, and with what roles. ONNX does not say, so their uses do."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,12 +11,13 @@ from nnops.interop.onnx.importer.reading import Graph, Node, Value
 
 RoleType = type[R.Role]
 
+_RECURRENT = ("LSTM", "GRU", "RNN")
 _NORM = {1: R.NormScale, 2: R.NormShift}
 # By operator, the inputs that are surely weights.
 _WEIGHTS: dict[str, dict[int, RoleType]] = {
     **{name: {1: R.ConvKernel, 2: R.Bias} for name in ("Conv", "ConvTranspose")},
     **{name: {0: R.Weight, 1: R.Weight, 2: R.Bias} for name in ("Gemm", "MatMul")},
-    **{name: {1: R.Weight, 2: R.Weight, 3: R.Bias, 7: R.Weight} for name in ("LSTM", "GRU", "RNN")},
+    **{name: {1: R.Weight, 2: R.Weight, 3: R.Bias, 7: R.Weight} for name in _RECURRENT},
     **{f"{kind}Normalization": dict(_NORM) for kind in ("Layer", "RMS", "Group", "Instance")},
     "BatchNormalization": {
         **{1: R.BatchNormScale, 2: R.BatchNormShift},
@@ -53,7 +54,8 @@ _UNKNOWN, _LIKELY, _SETTING, _SURE = range(4)
 class Weights:
     """Gives each stored array its one tensor: a variable for a weight, and else a constant."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, parameters: Container[str] | None) -> None:
+        self._parameters = parameters
         self._uses: dict[Value, _Use] = {}
         self._tensors: dict[Value, Tensor] = {}
         # From the last node back, so that a use reaches through the nodes that only move an array.
@@ -77,6 +79,8 @@ class Weights:
                 yield value, _Use(_SURE, role)
             elif position in _SETTINGS.get(node.op_type, ()):
                 yield value, _Use(_SETTING, None)
+            elif node.op_type in _RECURRENT and position in (5, 6):
+                yield value, _Use(_LIKELY, R.InitialState)
             elif node.op_type == "Gather" and not position:
                 yield value, _Use(_LIKELY, R.EmbeddingWeight)
             elif node.op_type in ("Add", "Mul") and len(node.inputs) == 2:
@@ -95,7 +99,11 @@ class Weights:
 
     def _role(self, value: Value, array: np.ndarray) -> RoleType | None:
         certainty, role = self._use(value)
-        if array.dtype.kind != "f" or not array.ndim or not array.size:
+        if array.dtype.kind != "f" or not array.size:
+            return None
+        if self._parameters is not None and not (role and issubclass(role, R.State)):
+            return (role or R.Parameter) if value.name in self._parameters else None
+        if not array.ndim or (role is R.InitialState and not array.any()):
             return None
         is_mask = role is not R.BatchNormVariance and not array.min() > -_MASK_MAGNITUDE
         is_learned = certainty == _SURE or (value.is_initializer and array.size > 1)

@@ -70,8 +70,8 @@ def _attention(
         y = K.attention(q, k, v, mask, bool(is_causal), scale=scale)
         return [_joined_heads(y, queries.ndim), *presents]
 
-    scale = 1 / K.sqrt(K.cast(K.shape(q)[3], q.dtype)) if scale is None else scale
-    raw = (q @ K.swapaxes(k, 2, 3)) * scale
+    factor = 1 / K.sqrt(K.cast(K.shape(q)[3], q.dtype)) if scale is None else scale
+    raw = (q @ K.swapaxes(k, 2, 3)) * factor
     capped = K.tanh(raw / softcap) * softcap if softcap > 0 else raw
     positions = K.arange(K.shape(k)[2])
     ahead = positions - (K.arange(K.shape(q)[2])[:, None] + offset)

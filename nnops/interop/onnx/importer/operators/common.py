@@ -29,6 +29,11 @@ def along(vector: Tensor, axis: int, rank: int) -> Tensor:
     return vector[(..., *[None] * (rank - 1 - axis))]
 
 
+def unreshaped(x: Tensor) -> Tensor:
+    """What `x` was before it was reshaped, if it was."""
+    return x.inputs[0] if x.primitive == "reshape" and x.origin is None else x
+
+
 def larger(a: Entry, b: Entry) -> Entry:
     return max(a, b) if is_known(a) and is_known(b) else K.maximum(a, b)
 

@@ -63,7 +63,8 @@ def _loop(
         goes_on, *outputs = body(index, *state)
         return [_scalar(goes_on), *outputs[:count]], outputs[count:]
 
-    if condition is not None and not (known_scalar(condition) and _keeps_going(graph)):
+    # The body's condition counts even if the node has none, as in ONNX Runtime and ONNX Script.
+    if not (known_scalar(first[0]) and _keeps_going(graph)):
         is_open = steps is None or (is_known(steps) and steps >= 2**31 - 1)
         steps, last = K.while_loop(
             lambda carry: carry[1][0],

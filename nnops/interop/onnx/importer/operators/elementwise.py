@@ -15,6 +15,11 @@ from nnops.interop.onnx.importer.reading import Node
 from nnops.interop.onnx.importer.table import operator
 from nnops.interop.onnx.importer.tensors import dtype_of
 
+
+def _of_many(binary: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    return lambda *operands: functools.reduce(binary, operands)
+
+
 _SAME_MEANING: dict[str, Callable[..., Tensor]] = {
     **{"Abs": K.abs, "Neg": K.negative, "Sign": K.sign, "Floor": K.floor, "Ceil": K.ceil},
     **{"Round": K.round, "Sqrt": K.sqrt, "Relu": K.relu, "Sub": K.subtract, "Mul": K.multiply},
@@ -23,8 +28,8 @@ _SAME_MEANING: dict[str, Callable[..., Tensor]] = {
     **{"Xor": K.logical_xor, "Not": K.logical_not, "Where": K.where, "IsNaN": K.isnan},
     "Identity": lambda x: x,
     "Reciprocal": lambda x: 1 / x,
-    "Max": lambda *xs: functools.reduce(K.maximum, xs),
-    "Min": lambda *xs: functools.reduce(K.minimum, xs),
+    "Max": _of_many(K.maximum),
+    "Min": _of_many(K.minimum),
 }
 _ON_FLOATS: dict[str, Callable[..., Tensor]] = {
     **{"Exp": K.exp, "Expm1": K.expm1, "Log1p": K.log1p, "Erf": K.erf},
@@ -32,9 +37,7 @@ _ON_FLOATS: dict[str, Callable[..., Tensor]] = {
     **{"Softplus": K.softplus, "Softsign": K.softsign},
     "Tan": lambda x: K.sin(x) / K.cos(x),
     "Mish": lambda x: x * K.tanh(K.softplus(x)),
-    "HardSwish": lambda x: x * hard_sigmoid(x, alpha=1 / 6),
-    "Sum": lambda *xs: functools.reduce(K.add, xs),
-    "Mean": lambda *xs: functools.reduce(K.add, xs) / len(xs),
+    "Sum": _of_many(K.add),
 }
 for _name, _function in (_SAME_MEANING | _ON_FLOATS).items():
     operator(_name, widens=_name in _ON_FLOATS)(_function)
@@ -44,6 +47,11 @@ for _name, _function in (_SAME_MEANING | _ON_FLOATS).items():
 def _add(a: Tensor, b: Tensor) -> Tensor:
     # A product takes in a bias that comes second.
     return b + a if isinstance(a, Variable) else a + b
+
+
+@operator("Mean", widens=True)
+def _mean(*operands: Tensor) -> Tensor:
+    return functools.reduce(K.add, operands) / len(operands)
 
 
 def divided(a: Tensor, b: Tensor) -> Tensor:
@@ -133,6 +141,11 @@ def _dropout(
 @operator("HardSigmoid", widens=True)
 def hard_sigmoid(x: Tensor, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     return K.clip(x * alpha + beta, 0, 1)
+
+
+@operator("HardSwish", widens=True)
+def _hard_swish(x: Tensor) -> Tensor:
+    return x * hard_sigmoid(x, alpha=1 / 6)
 
 
 @operator("LeakyRelu")

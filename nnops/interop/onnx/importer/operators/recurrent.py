@@ -1,15 +1,19 @@
 """`LSTM`, `GRU` and `RNN`: the fused op where cuDNN's equations fit, and else a scan of a cell."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import xxhash
 
 from nnops import backend as K
 from nnops.errors import IncompatibleWeightsError, ShapeError
 from nnops.graph import Tensor
 from nnops.graph.geometry import GATES
 from nnops.graph.spec import compatible
+from nnops.interop.onnx.importer import limits
 from nnops.interop.onnx.importer.evaluation import rearranged_weights
 from nnops.interop.onnx.importer.layout import permuted
 from nnops.interop.onnx.importer.operators import elementwise
@@ -87,16 +91,18 @@ def _recurrence(
         runs = []
         for i, is_reversed in enumerate(reversals):
             own = functions[i * len(usual_names) :][: len(usual_names)]
-            cell = _Cell(*(w if w is None else w[i] for w in (W, R, B, P)), own, clip)  # type: ignore[call-arg]
-            step = {
+            bias, peephole = (None if w is None else w[i] for w in (B, P))
+            cell = _Cell(W[i], R[i], bias, peephole, own, clip)
+            steps: dict[str, Callable[[State, Tensor], tuple[State, Tensor]]] = {
                 "LSTM": functools.partial(cell.lstm, bool(input_forget)),
                 "GRU": functools.partial(cell.gru, bool(linear_before_reset)),
                 "RNN": cell.simple,
-            }[node.op_type]
+            }
+            step = steps[node.op_type]
             zeros = K.zeros([K.shape(x)[0], R.shape[2]], x.dtype)
             first = [zeros if s is None else K.broadcast_to(s[i], K.shape(zeros)) for s in states]
             runs.append(K.scan(step, first, cell.inputs(x), lengths=lengths, reverse=is_reversed))
-        y = K.stack([steps for _, steps in runs], axis=2)
+        y = K.stack([outputs for _, outputs in runs], axis=2)
         last = [K.stack(each) for each in zip(*(state for state, _ in runs), strict=True)]
     if is_batch_major:
         return [y, *(permuted(state, [1, 0, 2]) for state in last)]
@@ -108,7 +114,7 @@ def _check_shapes(
 ) -> None:
     W, R = weights[:2]
     assert W is not None and R is not None
-    if x.ndim != 3 or W.ndim != 3 or R.ndim != 3 or None in (*W.shape, *R.shape):
+    if x.ndim != 3 or W.ndim != 3 or R.ndim != 3 or not all((*W.shape, *R.shape)):
         raise ShapeError(f"expects X, W and R of rank 3, got {x.shape}, {W.shape} and {R.shape}")
     units = units or R.shape[2]
     rows = gates * units
@@ -122,9 +128,8 @@ def _fused(
     mode: str, weights: list[Any], name: str, shared: dict[Any, Any]
 ) -> Callable[..., Sequence[Tensor]]:
     """An op with a variable for each gate. Weights that the graph computes stay expressions."""
-    key = mode, *map(id, weights)  # Nodes that share their weights share the op.
-    if key in shared:
-        return shared[key][0]
+    shared["copied"] = shared.get("copied", 0) + sum(math.prod(w.shape) for w in weights[:2])
+    limits.check(shared["copied"], limits.MAX_REARRANGED, "its RNN nodes have {} weights")
     arrays = [None if weight is None else rearranged_weights(weight) for weight in weights]
     W, R, B = (w if array is None else array for w, array in zip(weights, arrays, strict=True))
     directions, _, units = R.shape
@@ -139,15 +144,18 @@ def _fused(
 
         def run(x: Tensor, *states: Tensor, lengths: Tensor | None) -> Sequence[Tensor]:
             x = K.reshape(x, [*K.shape(x)[:2], W.shape[2]])
-            given = dict(zip(("h0", "c0"), states, strict=False))
+            given: dict[str, Any] = dict(zip(("h0", "c0"), states, strict=False))
             return K.cudnn_rnn(x, units, parameters=flat, lengths=lengths, **given, **options)
 
         return run
-    label = name.strip("/").replace("/", ".") or None
-    rnn = CudnnRNN(units, matrices, biases or None, return_states=True, name=label, **options)
-    rnn(K.placeholder((None, None, W.shape[2]), W.dtype))
-    shared[key] = rnn, weights
-    return rnn
+    # An RNN that is called twice is exported as two nodes, which cut up the same weights.
+    key = mode, W.shape, *(xxhash.xxh3_128_digest(w.tobytes()) for w in (W, R, B) if w is not None)
+    if key not in shared:
+        label = name.strip("/").replace("/", ".") or None
+        rnn = CudnnRNN(units, matrices, biases or None, return_states=True, name=label, **options)
+        rnn(K.placeholder((None, None, W.shape[2]), W.dtype))
+        shared[key] = rnn
+    return shared[key]
 
 
 def _activations(

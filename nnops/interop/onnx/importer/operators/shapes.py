@@ -19,7 +19,7 @@ from nnops.interop.onnx.importer.evaluation import (
     is_natural,
     numbers,
 )
-from nnops.interop.onnx.importer.operators.common import at, larger, one_of, require
+from nnops.interop.onnx.importer.operators.common import at, larger, one_of, require, unreshaped
 from nnops.interop.onnx.importer.reading import Node
 from nnops.interop.onnx.importer.table import operator
 from nnops.interop.onnx.importer.tensors import dtype_of
@@ -45,7 +45,7 @@ def _reshape(x: Tensor, shape: Tensor, allowzero: int = 0) -> Tensor:
             sizes[axis] = size or own
         elif not is_natural(size):
             sizes[axis] = K.where(K.equal(size, 0), own, size)
-    return K.reshape(x, _without_minus_one(sizes, x))
+    return K.reshape(unreshaped(x), _without_minus_one(sizes, x))
 
 
 def _without_minus_one(sizes: list[Entry], x: Tensor) -> list[Entry]:
@@ -54,7 +54,7 @@ def _without_minus_one(sizes: list[Entry], x: Tensor) -> list[Entry]:
     if len(rest) != len(sizes) - 1:
         return sizes
     others = math.prod(size if is_known(size) else size.symbolic.item() for size in rest)
-    quotient = math.prod(x.sizes) // others if others != 0 else None
+    quotient = math.prod(x.sizes) // others if others != 0 else 0
     terms = getattr(quotient, "terms", {})
     if list(terms) != [()] or quotient * others != math.prod(x.sizes):
         return sizes
