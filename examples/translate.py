@@ -128,7 +128,7 @@ def main() -> None:
             print(f"step {step}: loss {cost:.4f}")
 
     model(sources)  # A file holds each way in which the model has been called.
-    N.serialize(model, arguments.output)
+    N.serialize(model, arguments.output, override=True)
     words, expected = encoded(unseen)
     found = N.deserialize(arguments.output)(words)
     for number, symbols in zip(unseen[:3], found, strict=False):

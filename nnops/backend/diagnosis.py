@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nnops.errors import ShapeError
+from nnops.errors import EngineError, ShapeError
 from nnops.graph import Spec, Tensor, Variable, make_placeholder, rewrite
 from nnops.graph.passes.lowering import handed_on
+from nnops.graph.primitives.regions import split_region
 from nnops.graph.program import reapplied
+from nnops.graph.traversal import post_order
 
 _REPORTED_AS = {"checked_lengths": "rnn"}
 
@@ -29,8 +31,13 @@ def explain(
             return node if node.primitive == "opaque" else reapplied(node, inputs)
         except ShapeError as found:
             place = _place(order[order.index(node) :])
-            raise type(found)(f"{place}: {found}" if place else str(found)) from None
+            named = type(found)(f"{place}: {found}" if place else str(found))
+            if node in sure:
+                raise named from None
+            suspects.append(named)
+            return node
 
+    sure, suspects = _sure_to_run(order), list[ShapeError]()
     rewrite(order, sized, {x: make_placeholder(Spec(a.shape, a.dtype)) for x, a in fed.items()})
     if isinstance(error, ShapeError) and error.primitive:
         places = [
@@ -43,6 +50,21 @@ def explain(
         ]
         if places and all(places):
             error.blame(" or ".join(dict.fromkeys(places)))
+    elif suspects and isinstance(error, ShapeError | EngineError):
+        raise suspects[0] from None
+
+
+def _sure_to_run(order: Sequence[Tensor]) -> set[Tensor]:
+    """The other nodes lie in branches, which may be there to keep just such sizes from them."""
+
+    def needs(node: Tensor) -> Sequence[Tensor]:
+        if node.primitive != "branch":
+            return [x for x in node.inputs if x in live]
+        region = split_region("branch", node.inputs, **node.attrs)
+        return [x for x in (*region.operands, *region.outside) if x in live]
+
+    live, read = set(order), {x for node in order for x in node.inputs}
+    return set(post_order([node for node in order if node not in read], needs))
 
 
 def _place(nodes: Sequence[Tensor]) -> str:

@@ -290,6 +290,13 @@ def test_what_only_a_run_shows_names_the_op(engine):
         K.function([x, lengths], rnn(x, lengths=lengths))(X, [6, 1, 1])
 
 
+def test_a_side_that_did_not_run_is_not_blamed(engine):
+    x, ids = sequences(), K.placeholder((None,), "int64")
+    first = K.cond(K.shape(x)[1] > 0, lambda: x[:, 0], lambda: K.sum(x, 1))
+    with pytest.raises(NNOpsError, match=r"table.*7"):
+        K.function([x, ids], first + N.Embedding(3, 2, name="table")(ids))(X[:, :0], [0, 7, 0])
+
+
 def test_what_cannot_leave_a_loop_is_refused(exact):
     seen, stateful = [], N.GRU(2, stateful=True)
     _, ys = K.scan(lambda h, x: (seen.append(h + x) or h, x), H, X)

@@ -18,7 +18,8 @@ def scan(
     if not step_count([len(x) for x in stepped]):  # A step on zeros shows the results' shapes.
         found = body([*state, *(x.new_zeros(x.shape[1:]) for x in stepped), *captures])
         return [*state, *(y.new_empty((0, *y.shape)) for y in found[carries:])]
-    way, results = -1 if reverse else 1, []
+    way = -1 if reverse else 1
+    results: list[list[torch.Tensor]] = []
     for step in list(zip(*map(torch.unbind, stepped), strict=True))[::way]:
         found = body([*state, *step, *captures])
         state = _like("carry", found[:carries], state)
