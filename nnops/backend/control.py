@@ -133,8 +133,9 @@ def _along(mask: Tensor, x: Tensor, place: str) -> Tensor:
             f"scan: with lengths or a step_mask, {place} needs the batch on its first axis, as in "
             f"{mask.shape}; got shape {x.shape}"
         )
-    ones = [1] * (x.ndim - mask.ndim)
-    return reshaped(mask, [*(size(x, axis) for axis in range(mask.ndim)), *ones])
+    if mask.sizes != x.sizes[: mask.ndim]:
+        mask = reshaped(mask, [size(x, axis) for axis in range(mask.ndim)])
+    return mask[(..., *[None] * (x.ndim - mask.ndim))]
 
 
 def _ended(

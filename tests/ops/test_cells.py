@@ -26,9 +26,9 @@ def built(op, x=X):
     return op
 
 
-def with_gradients(op, parameters, x, **keywords):
+def with_gradients(op, parameters, x, batch=None, **keywords):
     """The outputs, then the gradients of the sum of their sines."""
-    fed = K.placeholder((None, None, x.shape[2]))
+    fed = K.placeholder((batch, None, x.shape[2]))
     outputs = K.ComputationGraph(op(fed, **keywords)).outputs
     loss = sum(K.sum(K.sin(y)) for y in outputs)
     return K.function([fed], [*outputs, *K.gradients(loss, [fed, *parameters])])(x)
@@ -166,9 +166,9 @@ def test_threads_that_share_the_rows_change_no_bit():
     rnn, x = N.RNN(N.LSTMCell(32, layer_norm=True), return_states=True), randn(11, 40, 8)
     lengths, found = np.arange(11) * 4, []
     built(rnn, x)
-    for threads in 1, 2, 5:
+    for threads, batch in (1, None), (2, None), (5, None), (3, 11):
         nnops.configure(threads=threads)
-        found.append(with_gradients(rnn, rnn.parameters, x, lengths=lengths))
+        found.append(with_gradients(rnn, rnn.parameters, x, batch, lengths=lengths))
     for arrays in zip(*found, strict=True):
         assert len({array.tobytes() for array in arrays}) == 1
 
