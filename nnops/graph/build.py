@@ -20,7 +20,8 @@ _recorders: ContextVar[tuple[set[Tensor], ...]] = ContextVar("recorders", defaul
 @contextmanager
 def recording() -> Iterator[set[Tensor]]:
     """Collects the nodes that `apply` makes meanwhile."""
-    token = _recorders.set((*_recorders.get(), made := set()))
+    made: set[Tensor] = set()
+    token = _recorders.set((*_recorders.get(), made))
     try:
         yield made
     finally:

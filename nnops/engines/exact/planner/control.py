@@ -181,7 +181,7 @@ def _released(call: Call, entry: Call) -> bool:
         all(each.kernel in ("copy", *_PACKING) for each in call.instructions)
         and not any(isinstance(x, Size) for x in operands)
         and all(x.is_surely_inside for x in views)
-        and all(x.buffer.writer in (None, call) or _released(x.buffer.writer, entry) for x in views)  # type: ignore[arg-type]
+        and all(x.buffer.writer in (None, call) or _released(x.buffer.writer, entry) for x in views)
     )
     if is_free:
         call.after = None
