@@ -11,7 +11,7 @@ from nnops.engines.exact.cuda.arrays import SUM_BLOCK, Row, copy, simplified
 from nnops.engines.exact.cuda.launches import Place, Pointer, Recorder, ceil_div
 from nnops.errors import EngineError
 
-_MOST_SCRATCH = 1 << 25  # floats, where more would only be quicker
+_MOST_SCRATCH = 12 << 20  # floats, where more would only be quicker
 _LONGEST = 2**31 - 1024  # side of a matrix: the kernels count along those in 32 bits
 _MANY = 1 << 17  # outputs, which leave enough threads if each takes four
 _WINDOWS = 15  # arguments that say where windows lie
