@@ -115,18 +115,23 @@ class Product(NamedTuple):
         folding = 4000 + number * self.size * 4 / r.device.processors / 16
         if most < 2 or self._best(r, 0)[0] <= self._best(r, most)[0] * number / most + folding:
             self._launch(r, c, range(0), ends)
-            return
-        with r.scratch():
-            results, done = r.floats(most * self.size), 0
-            sizes = math.prod(self.batch[:3]) * self.rows, self.columns, self.live_rows
-            while done < number:  # after the first round, the first result is the total so far
-                kept, start = (1, 0) if done else (0, ends.start)
-                apart = range(done, done := min(done + most - kept, number))
-                self._launch(r, results + 4 * kept * self.size, apart, Ends())
-                to, last = (
-                    (c, ends._replace(start=start)) if done == number else (results, Ends(start))
-                )
-                fold(r, to, results, kept + len(apart), *sizes, last)
+        else:
+            with r.scratch():
+                self._in_rounds(r, c, ends, most)
+
+    def _in_rounds(self, r: Recorder, c: Place, ends: Ends, room: int) -> None:
+        """After the first round of chains, the first of `room` results is the total so far."""
+        number, results = self.chains.number, r.floats(room * self.size)
+        sizes = math.prod(self.batch[:3]) * self.rows, self.columns, self.live_rows
+        done, kept = 0, 0
+        while done < number:
+            apart = range(done, min(done + room - kept, number))
+            self._launch(r, results + 4 * kept * self.size, apart, Ends())
+            if apart.stop == number:
+                fold(r, c, results, kept + len(apart), *sizes, ends)
+            else:
+                fold(r, results, results, kept + len(apart), *sizes, Ends(ends.start))
+            done, kept, ends = apart.stop, 1, ends._replace(start=0)
 
     def chains_into(self, r: Recorder, results: Place) -> None:
         """Leave each chain's result apart, for the caller to add up."""

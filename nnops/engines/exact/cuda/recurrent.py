@@ -120,13 +120,9 @@ class _Layer:
         depth, columns = (units, self.columns) if way == "Forward" else (self.columns, units)
         arguments += self.sequences
         if way == "Forward" and (held := self.clustered):
-            r.launch(
-                *("cluster", f"ClusterForward<{self.mode}, {units}, {held.in_registers}>"),
-                *(batch * self.gates, *arguments, matrix, stride),
-                written=4,
-                cluster=self.gates,
-                **held.block,
-            )
+            kernel = f"ClusterForward<{self.mode}, {units}, {held.in_registers}>"
+            block = {**held.block, "written": 4, "cluster": self.gates}
+            r.launch("cluster", kernel, batch * self.gates, *arguments, matrix, stride, **block)
             return
         if held := _resident(r, depth, columns, units):
             kernel = f"Resident{way}<{self.mode}, {units}, {held.each}, {held.in_registers}>"
