@@ -217,11 +217,16 @@ def _exported(
 
 
 def _by_export(module: Any, names: list[str], sample: Sample, free: list[set[int]]) -> "ModelProto":
+    import onnx
     import torch
 
+    opset = min(23, onnx.defs.onnx_opset_version())  # where attention is one node, which streams
     shapes = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in free)
     options = {"dynamo": True, "optimize": False, "verbose": False, "dynamic_shapes": (shapes,)}
-    return torch.onnx.export(module, tuple(sample), input_names=names, **options).model_proto
+    done = torch.onnx.export(
+        module, tuple(sample), input_names=names, opset_version=opset, **options
+    )
+    return done.model_proto
 
 
 def _by_tracing(

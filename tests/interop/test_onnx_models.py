@@ -55,7 +55,8 @@ def test_a_causal_model_streams():
         t = Transpose<perm=[0,2,1]>(x)
         p = Pad(t, widths)
         a = Conv<dilations=[2]>(p, w)
-        c = Conv<pads=[2,0]>(a, w)
+        b = Conv<pads=[2,2]>(a, w)
+        c = Slice(b, zero, end, two)
         s = Transpose<perm=[2,0,1]>(c)
         r = GRU<hidden_size=4, linear_before_reset=1>(s, W, R)
         q = Squeeze(r, one)
@@ -64,7 +65,8 @@ def test_a_causal_model_streams():
         y = Transpose<perm=[1,0,2]>(z)
     """
     stored = {"w": (4, 4, 3), "W": (1, 12, 4), "R": (1, 12, 4), "widths": [0, 0, 4, 0, 0, 0]}
-    op = assert_agrees(model_of("float[B,T,4] x", body, one=[1], **stored), x := randn(2, 9, 4))
+    stored |= {"zero": [0], "one": [1], "two": [2], "end": [-2]}
+    op = assert_agrees(model_of("float[B,T,4] x", body, **stored), x := randn(2, 9, 4))
     stream = N.Stream(op)
     assert_same_bits(
         np.concatenate([stream(x[:, a:b]) for a, b in [(0, 1), (1, 6), (6, 9)]], 1), op(x)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from nnops import backend as K
 from nnops.errors import ShapeError
@@ -19,6 +20,7 @@ from nnops.interop.onnx.importer.evaluation import (
 )
 from nnops.interop.onnx.importer.layout import permuted
 from nnops.interop.onnx.importer.operators.common import along, at, larger, one_of, smaller
+from nnops.interop.onnx.importer.reading import Node
 from nnops.interop.onnx.importer.table import operator
 
 _FAR = 2**31 - 1  # Exporters write an open end as the largest int32 or int64.
@@ -31,15 +33,29 @@ _COMBINATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 @operator("Slice")
 def _slice(
-    x: Tensor, starts: Vector, ends: Vector, axes: Vector | None = None, steps: Tensor | None = None
+    x: Tensor,
+    starts: Vector,
+    ends: Vector,
+    axes: Vector | None = None,
+    steps: Tensor | None = None,
+    *,
+    node: Node,
+    shared: dict[Any, Any],
 ) -> Tensor:
     first, last = entries(starts, "starts"), entries(ends, "ends")
     chosen = range(len(first)) if axes is None else numbers(axes, "axes")
     strides = [1] * len(first) if steps is None else numbers(steps, "steps")
     as_axes(chosen, x.ndim)
+    source, y = node.inputs[0], x
+    without_last = source and shared.get(source.producer)  # which a `Conv` offers
     for axis, start, end, step in zip(chosen, first, last, strides, strict=True):
-        x = _sliced(x, as_axis(axis, x.ndim), start, end, max(min(step, _FAR), -_FAR))
-    return x
+        axis, step = as_axis(axis, x.ndim), max(min(step, _FAR), -_FAR)
+        cuts_end = (
+            is_known(start) and is_known(end) and (axis, start, step) == (2, 0, 1) and end < 0
+        )
+        shorter = without_last(-end) if without_last and cuts_end and y is x else None
+        y = _sliced(y, axis, start, end, step) if shorter is None else K.cast(shorter, x.dtype)
+    return y
 
 
 def _sliced(x: Tensor, axis: int, start: Entry, end: Entry, step: int) -> Tensor:

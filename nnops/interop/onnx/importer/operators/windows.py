@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -119,16 +120,31 @@ def _conv(
     x: Tensor,
     kernel: Tensor,
     bias: Tensor | None = None,
+    *,
     auto_pad: str = "NOTSET",
     dilations: Sizes = None,
     group: int = 1,
     kernel_shape: Sizes = None,
     pads: Sizes = None,
     strides: Sizes = None,
+    node: Node,
+    shared: dict[Any, Any],
 ) -> Tensor:
     windows = _Windows.of(x, _taps_of(kernel, kernel_shape), strides, dilations, pads, auto_pad)
-    y = _convolved(channels_last(x), permuted(kernel, [*range(2, x.ndim), 1, 0]), windows, group)
-    return channels_first(y if bias is None else y + bias)
+    kernel = permuted(kernel, [*range(2, x.ndim), 1, 0])
+
+    def convolved(windows: _Windows) -> Tensor:
+        y = _convolved(channels_last(x), kernel, windows, group)
+        return channels_first(y if bias is None else y + bias)
+
+    def without_last(steps: int) -> Tensor | None:
+        """A causal convolution is often padded at both ends, and a `Slice` then cuts the last."""
+        before, after = windows.pads[0]
+        is_padding = list(windows.strides) == [1] and steps <= after
+        return convolved(replace(windows, pads=[(before, after - steps)])) if is_padding else None
+
+    shared[node] = without_last
+    return convolved(windows)
 
 
 @operator("ConvTranspose", widens=True)
