@@ -11,6 +11,7 @@ from nnops import backend as K
 from nnops import interop
 from nnops import nnet as N
 from nnops.errors import ShapeError
+from nnops.interop.onnx.importer import limits
 
 IMAGE = "float[B,4,H,W] x"
 IMAGES = randn(2, 4, 7, 8), randn(1, 4, 10, 5, seed=1)
@@ -200,9 +201,10 @@ def test_a_loop_that_ends_on_a_condition(bound):
     assert_agrees(model, np.float32([1, 2]), np.float32([20, 10, 1]))
 
 
-def test_a_loop_without_a_bound_is_stopped():
+def test_a_loop_without_a_bound_is_stopped(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_LOOP_STEPS", 1000)
     op = interop.import_model(model_of("float[N] x", DOUBLING % ", starts", limit=50.0))
-    with pytest.raises(ShapeError, match="did not end within 1,000,000 steps"):
+    with pytest.raises(ShapeError, match="did not end within 1,000 steps"):
         op(np.zeros(1, np.float32))
 
 

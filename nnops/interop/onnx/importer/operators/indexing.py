@@ -55,11 +55,14 @@ def _slice(
         )
         shorter = without_last(-end) if without_last and cuts_end and y is x else None
         y = _sliced(y, axis, start, end, step) if shorter is None else K.cast(shorter, x.dtype)
+    shared[node] = without_last if y is x else None  # PyTorch slices one axis at a time.
     return y
 
 
 def _sliced(x: Tensor, axis: int, start: Entry, end: Entry, step: int) -> Tensor:
     size = K.shape(x)[axis]
+    if is_known(start) and not is_known(end) and end.symbolic.item() == x.sizes[axis]:
+        end = _FAR if step > 0 else end
     if is_known(start) and is_known(end):
         start, end = (max(min(bound, _FAR), -_FAR) for bound in (start, end))
         stop = None if end == (_FAR if step > 0 else -_FAR) else end
