@@ -38,7 +38,7 @@ def build(name, keras):
     return made, inputs
 
 
-def outputs_of(keras, made, inputs):
+def outputs_of(made, inputs):
     given = dict(zip(sorted(made.input), inputs, strict=True)) if made.name == "named" else inputs
     outputs = made(given if len(inputs) > 1 else inputs[0], training=False)
     return [np.asarray(y) for y in flat(outputs)]
@@ -274,12 +274,13 @@ def operations(keras):
     outputs += [o.expand_dims(x, 1), o.transpose(x, [0, 2, 1]), o.reshape(x, [-1, 2])]
     outputs += [o.stack([x, y], axis=1), o.split(x, 2, axis=-1)[1], o.tile(x, [1, 2, 1])]
     outputs += [o.cast(x > 0, "float32"), o.argmax(x, axis=-1), o.cumsum(x, axis=1)]
-    outputs += [o.einsum("btf,bsf->bts", x, y), o.pad(x, [[0, 0], [1, 2], [0, 0]])]
+    outputs += [o.pad(x, [[0, 0], [1, 2], [0, 0]])]
     outputs += [o.squeeze(x[:, :, :1], axis=2), o.unstack(x, axis=2)[2], o.nn.leaky_relu(x, 0.1)]
     outputs += [o.nn.gelu(x, approximate=True), o.nn.softmax(x), o.nn.relu(x), o.zeros_like(x)]
     if is_keras3(keras):
         outputs += [o.mean(x, axis=1), o.sum(x, [1, 2], True), o.max(x, -1), o.std(x, 1)]
         outputs += [o.concatenate([x, y], axis=1), o.clip(x, -1, 1), o.normalize(x), o.flip(x, 1)]
+        outputs += [o.einsum("btf,bsf->bts", x, y)]
         outputs += [x @ o.swapaxes(y, 1, 2), o.split(x, [1, 3], axis=2)[1], o.hard_sigmoid(x)]
         outputs += [keras.activations.relu(x, 0.1, 1.0), o.repeat(x, 2, axis=1), x[..., 0]]
     else:

@@ -54,7 +54,7 @@ class Place:
             counts[key] += 1
             key += f"_{counts[key] - 1}" if counts[key] > 1 else ""
             names = self.names if attribute == "cells" else (*self.names, layer_name(layer))
-            frozen = self.frozen or not layer["config"].get("trainable", True)
+            frozen = self.frozen or not settings_of(layer).get("trainable", True)
             yield layer, Place(names, (*self.keys, attribute, key), frozen)
 
     def could_be_named(self, scope: str) -> bool:
@@ -78,8 +78,13 @@ def built_in_class(layer: Config) -> str | None:
     return layer["class_name"] if package in ("keras", "tf_keras", "tensorflow") else None
 
 
+def settings_of(layer: Config) -> Config:
+    """The layer's own config. Before Keras 2.2.3, a Sequential's is just the list of its layers."""
+    return {"layers": layer["config"]} if isinstance(layer["config"], list) else layer["config"]
+
+
 def layer_name(layer: Config) -> str:
-    return str(layer.get("name") or layer["config"].get("name", ""))
+    return str(layer.get("name") or settings_of(layer).get("name", ""))
 
 
 def tensors_in(value: object) -> list[TensorRef]:

@@ -33,7 +33,7 @@ def import_keras(
     is_live = not isinstance(source, str | os.PathLike)
     apart = None if weights is None else as_path(weights)
     with open_model(source if is_live else as_path(source), apart) as saved:
-        reader = Reader(Source(saved.version, is_theano=saved.backend == "theano"))
+        reader = Reader(Source(saved.version, saved.is_version_guessed, saved.backend == "theano"))
         root = reader.layer(saved.config, Place())
         if reader.problems:
             raise IncompatibleWeightsError(

@@ -9,7 +9,7 @@ from typing import Any, get_type_hints
 from nnops import backend as K
 from nnops.errors import IncompatibleWeightsError
 from nnops.graph import Tensor
-from nnops.interop.keras.config import Config, Place, built_in_class, layer_name
+from nnops.interop.keras.config import Config, Place, built_in_class, layer_name, settings_of
 from nnops.interop.keras.layers import functions, operations, raw_operations
 from nnops.interop.keras.layers.activations import Function
 from nnops.interop.keras.layers.base import LAYERS, Layer, Penalty, Site, Source, anonymous
@@ -70,9 +70,7 @@ class Reader:
         return layer
 
     def _read(self, entry: Config, place: Place) -> Layer:
-        kind, config = str(entry["class_name"]), entry["config"]
-        if isinstance(config, list):  # a Sequential before Keras 2.2.3
-            entry = entry | {"config": (config := {"layers": config})}
+        kind, config = str(entry["class_name"]), settings_of(entry)
         place = replace(place, frozen=place.frozen or not config.get("trainable", True))
         site = Site(layer_name(entry) or kind, kind, place, self.source, live=entry.get("live"))
         if built_in_class(entry) is None:

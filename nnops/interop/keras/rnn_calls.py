@@ -12,6 +12,7 @@ from nnops.interop.keras.config import (
     built_in_class,
     calls_in,
     layer_name,
+    settings_of,
     tensors_in,
 )
 
@@ -93,9 +94,7 @@ class ModelSpec:
         self._calls += 1
         if self._calls > _MAX_CALLS:
             raise IncompatibleWeightsError(f"it makes over {_MAX_CALLS:,} calls of layers")
-        kind, config = built_in_class(layer), layer["config"]
-        if isinstance(config, list):  # a Sequential before Keras 2.2.3
-            config = {"layers": config}
+        kind, config = built_in_class(layer), settings_of(layer)
         if kind in ("Functional", "Model") and "layers" in config:
             return self._visit_graph(config, place, inputs, arguments)
         if kind == "Sequential":

@@ -14,13 +14,12 @@ from nnops.interop.keras.files import MEMBERS, KerasFile, open_file
 from nnops.interop.keras.live import keras_of, live_config
 from nnops.interop.sources import sniff
 
-_NEWEST = (3, 16)  # the last version that changed a rule
-
 
 @dataclass
 class Saved:
     config: Config
     version: tuple[int, int]
+    is_version_guessed: bool = False
     backend: str | None = None
     weights: KerasFile | None = None  # A live model's are its layers' own.
 
@@ -54,7 +53,8 @@ def open_model(source: Any, weights: Path | None) -> Iterator[Saved]:
             raise IncompatibleWeightsError("it is JSON, but no Keras model's config")
         if apart is not None:
             backend = apart.text("", "backend") or backend
-        yield Saved(config, _version(version, config), backend, apart or own)
+        numbers = _version(version, config)
+        yield Saved(config, numbers, not version and numbers >= (3, 0), backend, apart or own)
 
 
 def _version(stated: object, config: Config) -> tuple[int, int]:
@@ -65,8 +65,10 @@ def _version(stated: object, config: Config) -> tuple[int, int]:
             )
         return int(numbers[1]), int(numbers[2])
     # Keras 3 leaves the version out of its JSON, but has words of its own.
-    is_keras3 = re.search(r'"(batch_shape|(Float)?DTypePolicy)"', json.dumps(config))
-    return _NEWEST if is_keras3 else (2, 15)
+    text = json.dumps(config)
+    if not re.search('"(batch_shape|(Float)?DTypePolicy)"', text):
+        return 2, 15
+    return (3, 16) if '"quantization_config"' in text else (3, 10)
 
 
 def _open_weights(path: Path, files: ExitStack) -> KerasFile:

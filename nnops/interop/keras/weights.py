@@ -47,16 +47,17 @@ def take_file_weights(model: Layer, file: KerasFile) -> None:
         return
     if file.names("model_weights/top_level_model_weights", "weight_names"):
         raise IncompatibleWeightsError("it has weights of its own, outside any layer")
-    slots = {part.site.name: _slots(part) for part in model.parts}
-    slots = {name: own for name, own in slots.items() if own}
+    slots = [(part.site.name, own) for part in model.parts if (own := _slots(part))]
     groups = {name: arrays for name, arrays in groups.items() if arrays}
     if len(slots) != len(groups):
         raise IncompatibleWeightsError(
             f"the model has {len(slots)} layers with weights, but the file has {len(groups)}"
         )
     # Keras goes by position, so a model that is built again may have other names than its weights.
-    for name, group in zip(slots, slots if slots.keys() == groups.keys() else groups, strict=True):
-        for slot, array in _paired(name, slots[name], groups[group]).items():
+    names = [name for name, _ in slots]
+    order = names if sorted(names) == sorted(groups) else list(groups)
+    for (name, own), group in zip(slots, order, strict=True):
+        for slot, array in _paired(name, own, groups[group]).items():
             slot.layer.arrays[slot.variable] = array
 
 

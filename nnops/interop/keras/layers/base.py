@@ -43,6 +43,7 @@ class Source:
     """What the layers of one model have in common."""
 
     version: tuple[int, int]  # of the Keras that saved it, whose rules it was trained under
+    is_version_guessed: bool = False
     is_theano: bool = False
     calls: int = 0
 
@@ -274,13 +275,20 @@ class Spatial(OneOp):
 
 def anonymous(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """`function`, such that a pickle holds its trace, and no path into the importer."""
-    return function if function_name(function) else lambda x: function(x)
+
+    def twin(x: Any) -> Any:
+        return function(x)
+
+    twin.__name__ = function.__name__
+    return function if function_name(function) else twin
 
 
 def as_value(argument: Any) -> Value:
     """One tensor of a call, which may be a constant, or alone in a list."""
     if isinstance(argument, Value):
         return argument
+    if names := [leaf for leaf in leaves(argument) if isinstance(leaf, str)]:
+        raise IncompatibleWeightsError(f"its input comes from {names[0]!r}, which its model lacks")
     found = [leaf for leaf in leaves(argument) if isinstance(leaf, Value)]
     if found and len(leaves(argument)) > 1:
         raise IncompatibleWeightsError(f"it takes one tensor, but is given {len(leaves(argument))}")

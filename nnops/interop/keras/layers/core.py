@@ -71,6 +71,10 @@ class Embedding(OneOp):
     ignored = "input_length"
     takes_penalties = True
 
+    def read(self, reader: PartReader) -> None:
+        if self.mask_zero:
+            _note_guessed_rules(self, reader)
+
     def variables(self) -> list[str]:
         return ["embeddings"]
 
@@ -88,6 +92,9 @@ class Embedding(OneOp):
 class Masking(Layer):
     mask_value: Numbers = 0.0
 
+    def read(self, reader: PartReader) -> None:
+        _note_guessed_rules(self, reader)
+
     def call(self, inputs: Value) -> Value:
         padding = self.mask_value
 
@@ -96,6 +103,16 @@ class Masking(Layer):
             return [K.where(mask[..., None], x, 0.0), mask]
 
         return Value(*self.run(self.once("op", lambda: self.function(masked)), self.floats(inputs)))
+
+
+def _note_guessed_rules(layer: Layer, reader: PartReader) -> None:
+    if layer.site.source.is_version_guessed:
+        version = ".".join(map(str, layer.site.source.version))
+        reader.note(
+            layer.site,
+            f"its mask follows the rules of Keras {version}, since the config has no version. "
+            'If another saved it, add "keras_version" to the JSON',
+        )
 
 
 @converts("Identity")

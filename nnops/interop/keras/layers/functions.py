@@ -36,7 +36,7 @@ def hard_sigmoid(x: Tensor) -> Tensor:
     return K.relu6(x + 3) / 6
 
 
-def hard_sigmoid_of_keras2(x: Tensor) -> Tensor:
+def keras2_hard_sigmoid(x: Tensor) -> Tensor:
     return K.clip(x * 0.2 + 0.5, 0.0, 1.0)
 
 
@@ -110,5 +110,5 @@ ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
 
 def named_activation(name: str, is_keras3: bool) -> Callable[..., Tensor] | None:
     if name == "hard_sigmoid" and not is_keras3:
-        return hard_sigmoid_of_keras2
+        return keras2_hard_sigmoid
     return ACTIVATIONS.get(name)

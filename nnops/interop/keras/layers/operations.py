@@ -213,7 +213,7 @@ TENSORFLOW: dict[str, Function] = {
     **_SHARED,
     **{f"reduce_{name}": _SHARED[name] for name in _REDUCTIONS.split()},
     "reduce_variance": K.var,
-    "hard_sigmoid": functions.hard_sigmoid_of_keras2,
+    "hard_sigmoid": functions.keras2_hard_sigmoid,
     "truediv": K.divide,
     "realdiv": K.divide,
     "floordiv": _SHARED["floor_divide"],

@@ -100,7 +100,10 @@ class CellLayer(Layer):
         b = (cell.bW if is_paired else cell.bW + cell.bR).ravel() if self.use_bias else None
         cls: Any = {"lstm": ops.LSTMCell, "gru": ops.GRUCell, "rnn": ops.SimpleCell}[self.mode]
         options = penalties | ({"reset_after": is_paired} if self.mode == "gru" else {})
-        functions = self.activation, self.recurrent_activation
+        functions = [
+            f.__name__ if f.__name__.endswith("hard_sigmoid") else f  # A cell knows both by name.
+            for f in (self.activation, self.recurrent_activation)
+        ]
         op = cls(
             self.units, *functions, self.recurrent_dropout, W_init=W, R_init=R, b_init=b, **options
         )
