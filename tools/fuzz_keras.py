@@ -8,6 +8,7 @@ file changed. A failure is any other exception, or a mutant that takes over ten 
 
 import copy
 import json
+import math
 import random
 import sys
 import tempfile
@@ -25,6 +26,7 @@ import nnops
 from nnops import interop
 from nnops import nnet as N
 from nnops.errors import IncompatibleWeightsError, NNOpsError
+from nnops.graph.traversal import tensors_in, topological_order
 from nnops.interop.keras.layers.base import LAYERS
 from nnops.interop.keras.saved import open_model
 
@@ -34,7 +36,7 @@ VALUES = (
     *("", "same", "causal", "channels_first", "float64", "int8_from_float32", "relu", "../x"),
     *([], [0], [1, 1], [-1, -1], [[2**30, 2**30]], [None], {}, {"class_name": "__lambda__"}),
 )
-MAX_RUN = 10**6  # elements in an input or an output of a mutant that is run
+MAX_RUN = 10**6  # elements in any tensor of a mutant that is run
 
 
 def originals() -> list[tuple[Path, Any]]:
@@ -77,10 +79,9 @@ def outcome(source: Path, weights: Path | None) -> str:
     except IncompatibleWeightsError:
         return "refused"
     N.deserialize(N.serialize(model))
-    inputs = model.inputs if isinstance(model.inputs, list) else [model.inputs]
-    between = [op.output_shape for op in model.children]
-    sizes = [shape for shape in (*between, *(x.shape for x in inputs)) if isinstance(shape, tuple)]
-    if any(np.prod([float(n or 6) for n in shape]) > MAX_RUN for shape in sizes):
+    inputs = tensors_in(model.inputs)
+    tensors = topological_order(tensors_in(model.outputs))
+    if any(math.prod(n or 6 for n in x.shape) > MAX_RUN for x in (*inputs, *tensors)):
         return "imported"
     try:
         model(*(np.ones([n or 6 for n in x.shape], x.dtype) for x in inputs))

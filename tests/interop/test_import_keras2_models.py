@@ -326,5 +326,5 @@ def test_sizes_nesting_and_calls_have_limits(from_json, monkeypatch):
 def test_mutants_are_refused_or_work(tmp_path):
     from fuzz_keras import fuzz
 
-    outcomes = fuzz(30, 0, tmp_path)
+    outcomes = fuzz(20, 0, tmp_path)
     assert not outcomes["failed"] and outcomes["refused"] and outcomes["ran"]

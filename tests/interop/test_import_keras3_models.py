@@ -139,7 +139,7 @@ def test_users_code_and_quantized_layers_are_refused():
     def gelu(x):
         return x
 
-    layers = [Doubled(2), L.Dense(2, gelu), L.Lambda(abs), L.Dense(2, name="small")]
+    layers = [Doubled(2), L.Dense(2, gelu), L.Lambda(gelu), L.Dense(2, name="small")]
     model = keras.Sequential([keras.Input((3,)), *layers])
     layers[-1].quantize("int8")
     with pytest.raises(IncompatibleWeightsError) as caught, warnings.catch_warnings():

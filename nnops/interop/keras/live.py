@@ -34,8 +34,8 @@ def live_config(layer: "Layer", entry: Config | None = None, traces: bool = True
         config = layer.get_config() if is_built_in or _is_recurrent(layer) else {}
     except (TypeError, NotImplementedError) as error:
         raise IncompatibleWeightsError(
-            f"Keras cannot give the config of {layer.name!r} ({error}), so its calls are unknown. "
-            "Pass the recurrent layer itself"
+            f"Keras cannot give the config of {layer.name!r} ({error}), so its calls are unknown"
+            + (". Pass the recurrent layer itself" if traces else "")
         ) from error
     config = {"name": layer.name, "mask": not _is_built_in(kind.compute_mask), **config}
     if config.get("stateful") and _is_recurrent(layer):

@@ -12,7 +12,7 @@ from nnops.graph import Tensor
 from nnops.graph.traversal import leaves
 from nnops.interop.keras.config import Config, Place, layer_name
 from nnops.interop.keras.layers.base import Layer, Source, Value
-from nnops.interop.keras.layers.containers import Graph, Sequential, invoke
+from nnops.interop.keras.layers.containers import Graph, Sequential, check_size, invoke
 from nnops.interop.keras.reader import Reader, listing
 from nnops.interop.keras.saved import open_model
 from nnops.interop.keras.settings import Count, conforms, dtype_name, plain
@@ -46,6 +46,8 @@ def import_keras(
         elif any(layer.variables() for layer in root.walk()):
             raise IncompatibleWeightsError("it is a config alone. Pass its weights as weights=")
         inputs = _placeholders(root, saved.config, dict(input_shapes or {}))
+        for x in inputs:
+            check_size(x)
         values = list(map(Value, inputs))
         results = root.forward(*values) if isinstance(root, Graph) else invoke(root, values, {})
     outputs = [value.tensor for value in leaves(results)]
@@ -78,7 +80,7 @@ def _placeholders(root: Layer, entry: Config, given: dict[str, Any]) -> list[Ten
 
 
 def _built_shape(entry: Config) -> Any:
-    live = entry.get("live")
+    live: Any = entry.get("live")
     config = live.get_build_config() if hasattr(live, "get_build_config") else None
     return (config or entry.get("build_config") or {}).get("input_shape")
 

@@ -12,7 +12,15 @@ from nnops.graph import Tensor
 from nnops.interop.keras.config import Config, Place, built_in_class, layer_name, settings_of
 from nnops.interop.keras.layers import functions, operations, raw_operations
 from nnops.interop.keras.layers.activations import Function
-from nnops.interop.keras.layers.base import LAYERS, Layer, Penalty, Site, Source, anonymous
+from nnops.interop.keras.layers.base import (
+    LAYERS,
+    MAX_CALLS,
+    Layer,
+    Penalty,
+    Site,
+    Source,
+    anonymous,
+)
 from nnops.interop.keras.layers.operations import Operation
 from nnops.interop.keras.settings import Activation, conforms, dtype_name, plain
 
@@ -47,7 +55,7 @@ class Reader:
         self.problems: dict[str, list[str]] = {}  # the layers that have each one
         self.notes: dict[str, list[str]] = {}  # likewise, for what only training would miss
         self._shared: dict[object, Layer] = {}
-        self._depth = 0
+        self._depth = self._count = 0
 
     def refuse(self, site: Site, problem: str) -> None:
         self.problems.setdefault(problem, []).append(str(site))
@@ -62,6 +70,9 @@ class Reader:
             return self._shared[identity, layer_name(entry)]
         if self._depth > MAX_DEPTH:
             raise IncompatibleWeightsError(f"it nests layers over {MAX_DEPTH} deep")
+        if self._count >= MAX_CALLS:  # An implied backward layer doubles what is inside it.
+            raise IncompatibleWeightsError(f"it has over {MAX_CALLS:,} layers")
+        self._count += 1
         self._depth += 1
         layer = self._read(entry, place)
         self._depth -= 1
@@ -130,10 +141,10 @@ class Reader:
         elif name is not None and name not in _WHOLE:
             self.refuse(site, f"its dtype {name!r} is quantized or not known")
 
-    def _settings(self, cls: type[Layer], site: Site, config: Config) -> Config | None:
+    def _settings(self, cls: type, site: Site, config: Config) -> Config | None:
         """The values of `cls`'s fields, unless one that it needs is missing or refused."""
         hints, required = _fields(cls)
-        settings = {}
+        settings, ignored = {}, LAYERS[site.kind].ignored.split()
         for key, stored in config.items():
             value = stored if key in _NESTED or key.endswith("_initializer") else plain(stored)
             subject, _, use = key.rpartition("_")
@@ -148,7 +159,7 @@ class Reader:
             elif use == "constraint":
                 if value is not None:
                     self.note(site, f"its {key} is left out")
-            elif use != "initializer" and key not in {*_COMMON, *_OFF, *cls.ignored.split()}:
+            elif use != "initializer" and key not in {*_COMMON, *_OFF, *ignored}:
                 self.refuse(site, f"the setting {key}={_brief(value)} is not known")
         if missing := required - config.keys():
             self.refuse(site, f"its config lacks {', '.join(sorted(missing))}")

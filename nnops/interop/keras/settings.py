@@ -54,7 +54,7 @@ def conforms(value: Any, hint: Any) -> bool:
     if hint is bool:
         return isinstance(value, int) and value in (0, 1)
     if hint is int:
-        return isinstance(value, int) and abs(value) < 2**63
+        return isinstance(value, int) and not isinstance(value, bool) and abs(value) < 2**63
     if hint is float:
         return conforms(value, int) or (isinstance(value, float) and not math.isnan(value))
     return hint is Any or isinstance(value, origin or hint)

@@ -36,10 +36,7 @@ def invoke(layer: Layer, args: list[Any], kwargs: Config) -> Any:
                 args = [_with_masks(args[0], masks), *args[1:]]
         outputs = layer.call(*args, **kwargs)
         for value in leaves(outputs):
-            if math.prod(size or 1 for size in value.tensor.shape) > MAX_ELEMENTS:
-                raise IncompatibleWeightsError(
-                    f"it gives shape {value.tensor.shape}, which has over {MAX_ELEMENTS:,} elements"
-                )
+            check_size(value.tensor)
     except _LayerError:
         raise
     except (NNOpsError, ValueError, TypeError, LookupError) as error:
@@ -48,6 +45,11 @@ def invoke(layer: Layer, args: list[Any], kwargs: Config) -> Any:
         remedy = ". If the source leaves a size open, pass input_shapes" if is_open else ""
         raise _LayerError(f"{layer.site}: {error}{remedy}") from error
     return outputs
+
+
+def check_size(x: Tensor) -> None:
+    if math.prod(size or 1 for size in x.shape) > MAX_ELEMENTS:
+        raise IncompatibleWeightsError(f"the shape {x.shape} has over {MAX_ELEMENTS:,} elements")
 
 
 def _given(kwargs: Config) -> Config:

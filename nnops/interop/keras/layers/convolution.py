@@ -114,12 +114,12 @@ class SeparableConv(DepthwiseConv):
     def make(self, x: Tensor) -> NNOps:
         (D, groups), penalty = self.grouped(x), self.site.penalties.get("depthwise")
         P = self.weight("pointwise_kernel", *[1] * self.rank, D.shape[-1], self.filters)
-        first = {"W_init": D, "b_init": None, "groups": groups, "W_regularizer": penalty}
-        second = {"W_init": P, "b_init": self.optional("bias", self.filters)}
-        second |= {"activation": self.activation, **self.regularizers("pointwise")}
-        steps = {"depthwise": (D.shape[-1], *self.windows()), "pointwise": (self.filters, 1)}
-        options: list[dict[str, Any]] = [first, second]
-        pair = [ops.Conv(*steps[n], name=n, **own) for n, own in zip(steps, options, strict=True)]
+        size, strides, pad, dilation = self.windows()
+        own: dict[str, Any] = {"name": "depthwise", "groups": groups, "W_regularizer": penalty}
+        depthwise = ops.Conv(D.shape[-1], size, strides, pad, dilation, None, D, None, **own)
+        own = {"name": "pointwise", "activation": self.activation, **self.regularizers("pointwise")}
+        b = self.optional("bias", self.filters)
+        pair = [depthwise, ops.Conv(self.filters, 1, W_init=P, b_init=b, **own)]
         return ops.Sequence(pair, name=self.site.name)
 
 

@@ -74,7 +74,8 @@ class CellLayer(Layer):
         if self.recurrent_dropout or (self.mode == "gru" and not self._resets_after()):
             return None
         if self.mode == "rnn":
-            return {K.tanh: "rnn_tanh", K.relu: "rnn_relu"}.get(self.activation)
+            is_fused = self.activation in (K.tanh, K.relu)
+            return f"rnn_{self.activation.__name__}" if is_fused else None
         is_usual = self.activation is K.tanh and self.recurrent_activation is K.sigmoid
         return self.mode if is_usual else None
 
