@@ -53,7 +53,7 @@ CONVERTIBLE = {
     "dropout without training": lambda x: gru(dropout=0.5)(x, training=False),
 }
 UNCONVERTIBLE = {
-    "2 RNNs.*\n.*call_1.*\n.*call_2.*\n.*weights.$": lambda x: twice(gru(), L.Dense(4))(x),
+    "2 RNNs.*\n.*call_1.*\n.*call_2.*\n.*weights.\nFor": lambda x: twice(gru(), L.Dense(4))(x),
     "training=True": lambda x: gru(recurrent_dropout=0.5)(x, training=True),
     "dropout is always on": lambda x: model_of(gru(dropout=0.5))(x, training=True),
     "2 RNNs": lambda x: gru()(L.Dropout(0.5)(gru()(x), training=True)),
