@@ -53,7 +53,7 @@ def test_the_readme_lists_every_page():
 
 
 MODULES = [nnops, nnops.errors, nnops.settings, K, nnet, training, interop]
-MODULES += [K.role, K.initializers, K.regularizers, K.losses, K.metrics, K.optimizers]
+MODULES += [K.role, K.initializers, K.regularizers, K.losses, K.metrics, K.optimizers, K.schedules]
 
 
 @pytest.mark.parametrize("module", MODULES, ids=lambda module: module.__name__)

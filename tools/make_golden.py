@@ -22,6 +22,7 @@ from nnops import backend as K
 from nnops import nnet as N
 from nnops import training
 from nnops.archive import container
+from nnops.graph import apply, items
 from nnops.graph.traversal import leaves
 
 TESTS = Path(__file__).resolve().parent.parent / "tests"
@@ -96,6 +97,31 @@ class Primitives(N.NNOps):
         ]
 
 
+class SequencePrimitives(N.NNOps):
+    """Those that came with loops, sorting and attention."""
+
+    def _initialize(self) -> None:
+        self.config.create_params(K.initializers.normal(std=0.5), (2, 1, 2), "kernel")
+        self.weights = K.init_rnn(2, 2, num_gates="gru")
+
+    def _apply(self, X: Any) -> Any:
+        real, lengths = X[..., 0] > -1, K.full(K.shape(X)[:1], 2, "int64")
+        flat, labels = K.params_to_cudnn(*self.weights), K.ones((K.shape(X)[0], 1), "int64")
+        state = K.zeros((1, K.shape(X)[0], 2))
+        attrs = {"mode": "gru", "units": 2, "layers": 1, "bidirectional": False}
+        return [
+            *K.top_k(X, 1),
+            K.scatter_add(X, [0, 0], X[:, 1:], axis=1),
+            K.conv(X, self.kernel, groups=2),
+            K.attention(X, X, X, causal=True),
+            K.logaddexp(X, 0.5),
+            K.losses.ctc(labels, X, None, lengths),
+            *items(apply("masked_rnn", X, flat, state, real, **attrs)),
+            *K.scan(lambda total, x: (total + x, total), X[:, 0], X, lengths=lengths),
+            K.cond(K.sum(X) > 1e3, lambda: K.debug_print(X, "large"), lambda: X),
+        ]
+
+
 def _graph() -> bytes:
     """A `Model` keeps the choice of mode in its graph."""
     a, b = K.placeholder((None, 3)), K.placeholder((None, 3))
@@ -110,6 +136,17 @@ def _optimizers() -> bytes:
     for optimizer in optimizers:
         K.function([], loss, optimizer.minimize(loss))()
     return _with_input(op, ROWS, optimizers=optimizers)
+
+
+def _optimizer_options() -> bytes:
+    op, module = N.Dense(2), K.optimizers
+    loss = K.sum(K.square(op(K.constant(ROWS))))
+    rate, scales = K.schedules.warmup_cosine(0.1, 1, 5), {K.role.Bias: 2.0}
+    inner = module.AdamW(rate, accumulate=2, lr_scales=scales, decay_roles=K.role.Weight)
+    step = K.function([], loss, (optimizer := module.EMA(inner)).minimize(loss))
+    for _ in range(5):
+        step()
+    return _with_input(op, ROWS, optimizers=[optimizer])
 
 
 def training_loop(path: Path, epochs: int) -> tuple[training.MainLoop, N.NNOps]:
@@ -141,14 +178,18 @@ def _without_values() -> bytes:
 def _makers() -> Iterator[tuple[str, Callable[[], bytes]]]:
     sys.path.insert(0, str(TESTS / "ops"))
     from cases import CASES
+    from fuzz_manifest import Looping
 
     def of_case(case: Any) -> bytes:
         return _with_input(case.build(), x := case.input(), case.keywords(x))
 
     yield from ((case.name, partial(of_case, case)) for case in CASES)
     yield "primitives", lambda: _with_input(Primitives(), ROWS)
+    yield "sequence_primitives", lambda: _with_input(SequencePrimitives(), ROWS.reshape(4, 3, 2))
+    yield "loops", lambda: _with_input(Looping(), ROWS.reshape(4, 3, 2))
     yield "model_by_mode", _graph
     yield "optimizers", _optimizers
+    yield "optimizer_options", _optimizer_options
     yield "checkpoint", _checkpoint
     yield "plain_data", lambda: N.serialize(PLAIN_DATA)
     yield "without_values", _without_values
