@@ -46,6 +46,10 @@ def measure_of(value: Tensor) -> Measure | None:
     return _declared.get(value)
 
 
+def totals_of(value: Tensor) -> tuple[Tensor, ...]:
+    return measure.totals if (measure := measure_of(value)) else ()
+
+
 def substituted(values: list[Tensor], others: Mapping[Tensor, Tensor]) -> list[Tensor]:
     """`values` computed from `others` in place of their keys, with their names and their facts."""
 
@@ -66,6 +70,6 @@ def substituted(values: list[Tensor], others: Mapping[Tensor, Tensor]) -> list[T
 
 def denominator(loss: Tensor) -> Tensor | None:
     """The number of terms in the one built-in mean that `loss` is computed from, if it has one."""
-    nodes = post_order([loss], lambda x: () if x.ndim or measure_of(x) else x.inputs)
-    found = [measure for measure in map(measure_of, nodes) if measure and measure.totals]
+    nodes = post_order([loss], lambda x: () if x.ndim or totals_of(x) else x.inputs)
+    found = [_declared[node] for node in nodes if totals_of(node)]
     return found[0].totals[1] if len(found) == 1 and found[0].formula is quotient else None

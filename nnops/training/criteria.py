@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from nnops import backend as K
 from nnops.backend.losses import zero_unweighted
+from nnops.backend.measures import Measure, declare, quotient, totals_of
 from nnops.backend.misuse import zeroes_padding
 from nnops.errors import ArgumentError, OutOfRangeError, ShapeError
 from nnops.graph import Tensor
@@ -61,7 +63,12 @@ def _crf(
 
 
 def _rmse(y_true: Tensor, y_pred: Tensor, weights: Any = 1.0) -> Tensor:
-    return K.sqrt(K.losses.mean_squared_error(y_true, y_pred, weights))
+    mean = K.losses.mean_squared_error(y_true, y_pred, weights)
+    return declare(K.sqrt(mean), Measure("min", totals_of(mean), _root_of_mean))
+
+
+def _root_of_mean(total: float, count: float) -> float:
+    return math.sqrt(quotient(total, count))
 
 
 def _accuracy(y_true: Tensor, y_pred: Tensor, weights: Any = None) -> Tensor:

@@ -11,7 +11,7 @@ import numpy as np
 
 from nnops.backend import portable
 from nnops.backend.functions import Function
-from nnops.backend.measures import Mode, measure_of
+from nnops.backend.measures import Mode, measure_of, quotient, totals_of
 from nnops.graph import Tensor
 from nnops.graph.build import apply
 from nnops.graph.traversal import post_order
@@ -129,7 +129,7 @@ class Formulas:
         return (self._count_axes(node) or []).count(0) == 1
 
     def _terms(self, node: Tensor) -> Sequence[Tensor]:
-        if node not in self._fed or _totals(node):
+        if node not in self._fed or totals_of(node):
             return ()
         if self._is_total(node):
             return self._as_quotient(node)
@@ -142,9 +142,9 @@ class Formulas:
         if total not in self._quotients:
             self._quotients[total] = ()
             if total.primitive == "sum" and (split := self._split(total.inputs[0])):
-                quotient = apply("sum", split[0], **total.attrs) / split[1]
-                self._fed |= fed_nodes([quotient], list(self._inputs))
-                self._quotients[total] = [quotient]
+                ratio = apply("sum", split[0], **total.attrs) / split[1]
+                self._fed |= fed_nodes([ratio], list(self._inputs))
+                self._quotients[total] = [ratio]
         return self._quotients[total]
 
     def _split(self, node: Tensor, depth: int = 4) -> tuple[Tensor, Tensor] | None:
@@ -173,7 +173,7 @@ class Formulas:
         """The totals that `node` is computed from, if the batch enters it in no other way."""
         leaves = [x for x in post_order([node], self._terms) if x in self._fed]
         found = [x for x in leaves if not self._terms(x)]
-        return found if all(_totals(x) or self._is_total(x) for x in found) else []
+        return found if all(totals_of(x) or self._is_total(x) for x in found) else []
 
     def over_batches(self, output: Tensor) -> "Formula | None":
         """How to compute `output` for many batches together, if its mean over rows is not that.
@@ -184,26 +184,24 @@ class Formulas:
         summed: set[Tensor] = set()
         expanded: set[Tensor] = set()
         denominators: list[Tensor] = []
+        are_means = True
         for node in post_order([output], self._terms):
             terms = self._terms(node)
-            if totals := _totals(node):
-                denominators += totals[1:]
+            if (measure := measure_of(node)) and measure.totals:
+                denominators += measure.totals[1:]
+                are_means &= measure.formula is quotient
             elif (divisor := self._denominator(node)) is not None:
                 summed.update(self._totals_in(node))
                 expanded.update(x for x in post_order([node], self._terms) if self._terms(x))
                 below = self._totals_in(divisor)
-                denominators += [total for x in below for total in _totals(x) or [x]]
-            if any(term in expanded or _totals(term) for term in terms):
+                denominators += [total for x in below for total in totals_of(x) or [x]]
+            if any(term in expanded or totals_of(term) for term in terms):
                 expanded.add(node)
         counts = [self._count_axes(denominator) for denominator in denominators]
-        if None not in counts and not (self._is_ragged and any(counts)):
+        if are_means and None not in counts and not (self._is_ragged and any(counts)):
             return None
         operands = {node: self._terms(node) for node in expanded}
         return Formula(output, operands, summed)
-
-
-def _totals(node: Tensor) -> Sequence[Tensor]:
-    return measure.totals if (measure := measure_of(node)) else ()
 
 
 class Formula:

@@ -253,6 +253,23 @@ def test_weights_of_rows_and_classes_multiply():
     assert loop.history["train"]["loss"] == [pytest.approx(expected)]
 
 
+@pytest.mark.parametrize("class_weights", [None, [1, 3]])
+def test_accumulated_batches_of_unequal_sequences_equal_one_batch(class_weights):
+    def trained(size, accumulate):
+        model, sgd = N.Dense(2, W_init=0.1), K.optimizers.SGD(0.5, accumulate=accumulate)
+        options = {"optimizer": sgd, "batch_size": size, "class_weights": class_weights}
+        fit(model, SEQUENCES, TAGS, loss="cross_entropy", **options)
+        return model.W.numpy()
+
+    np.testing.assert_allclose(trained(6, 4), trained(22, 1), atol=1e-6)
+
+
+def test_rmse_is_that_of_all_the_rows():
+    model = mlp()
+    found = training.evaluate(model, X, Y, loss="mae", metrics=["rmse"], batch_size=3)
+    assert found["rmse"] == pytest.approx(np.sqrt(np.mean((model(X) - Y) ** 2)), rel=1e-6)
+
+
 def test_it_stops_early_only_with_patience():
     options = {"loss": "mse", "valid": (X, -Y), "epochs": 6}  # which only gets worse
     loop = fit(model := mlp(), X, Y, **options, optimizer="sgd")
