@@ -69,8 +69,10 @@ def run(job: Job, destination: Path, override: bool, sample_files: list[Path]) -
         raise type(error)(text) from None
     sample = given or _made_up(model)
     comparison = _compared(job, model, sample) if sample else None
-    witness = sample if sample[1:] else next(iter(sample), None)
-    serialize(model, destination, override=override, witness=witness)
+    is_right = not comparison or comparison["close"]
+    if is_right:
+        witness = sample if sample[1:] else next(iter(sample), None)
+        serialize(model, destination, override=override, witness=witness)
     return {
         "source": str(job.source),
         "destination": str(destination),
@@ -82,23 +84,29 @@ def run(job: Job, destination: Path, override: bool, sample_files: list[Path]) -
         "parameters": sum(math.prod(p.shape) for p in model.parameters),
         "witness": [list(x.shape) for x in sample] if sample else None,
         "comparison": comparison,
-        "ok": not comparison or comparison["close"],
+        "ok": is_right,
     }
 
 
 def show(report: Report) -> None:
+    if not report["ok"]:
+        say(f"{_difference(report['comparison'])} That is more than rounding explains.")
+        say("Nothing was written. If the input was made up, try a real one with --sample.")
+        return
     say(f"Wrote {report['destination']}: {counted(report['parameters'], 'parameter')}.")
     for port in report["inputs"]:
         say(f"  input {brief(port['name'])}: {port['dtype']} {tuple(port['shape'])}")
     if report["witness"]:
         shapes = ", ".join(str(tuple(shape)) for shape in report["witness"])
         say(f"Its witness is an input of shape {shapes}.")
-    if comparison := report["comparison"]:
-        largest = comparison["largest_difference"]
-        amount = "in shape, or not finite" if largest is None else f"{largest:.2e}"
-        say(f"The largest difference from {comparison['runtime']} is {amount}.")
-    if not report["ok"]:
-        say("That is more than rounding explains. Try a real input with --sample.")
+    if report["comparison"]:
+        say(_difference(report["comparison"]))
+
+
+def _difference(comparison: Report) -> str:
+    largest = comparison["largest_difference"]
+    amount = "in shape, or not finite" if largest is None else f"{largest:.2e}"
+    return f"The largest difference from {comparison['runtime']} is {amount}."
 
 
 def _made_up(model: Model) -> list[np.ndarray]:

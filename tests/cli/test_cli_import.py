@@ -54,3 +54,7 @@ def test_a_difference_from_the_runtime_fails_the_command(nnops_command, monkeypa
     write("float[N] x", "y = Relu(x)")
     monkeypatch.setattr(importing, "_run_onnx", lambda job, model, sample: [sample[0] + 0.5])
     assert "5.00e-01" in nnops_command("import m.onnx m.nnops", 1).out
+    assert not Path("m.nnops").exists()
+    Path("m.nnops").write_text("kept")
+    assert not nnops_command("import m.onnx m.nnops --override --json", 1).json["ok"]
+    assert Path("m.nnops").read_text() == "kept"
