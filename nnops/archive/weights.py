@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nnops.archive import deserialize
-from nnops.archive.writer import _UNNAMED
+from nnops.archive.writer import encode_parts
 from nnops.backend.state import computed, set_value
 from nnops.errors import ArgumentError, DTypeError, IncompatibleWeightsError, ShapeError
 from nnops.graph import Variable
@@ -88,8 +88,7 @@ def _named_variables(op: NNOps, caller: str) -> dict[str, Variable]:
             return
         seen.add(id(value))
         if isinstance(value, NNOps):
-            for key, part in vars(Parts.of(value)).items():
-                encode(part, f"{path}/{key}" if key in _UNNAMED else path)
+            encode_parts(value, Parts.of(value), path, encode)
             return
         key, copies = path.lstrip("/"), 0
         while key in named:

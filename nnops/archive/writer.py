@@ -26,7 +26,6 @@ from nnops.module.penalties import REGULARIZERS
 from nnops.module.registry import BUILT_IN, BuiltIn, entry_of, is_built_in
 from nnops.ops import Model
 
-_UNNAMED = ("attached", "called")  # the parts whose tensors' keys need a label
 _ADDED = {"accumulate": 1, "lr_scales": None}
 OPTIMIZERS = {
     **{
@@ -36,6 +35,22 @@ OPTIMIZERS = {
     "AdamW": BuiltIn(optimizers.AdamW, _ADDED | {"decay_roles": None}),
     "EMA": BuiltIn(optimizers.EMA),
 }
+
+
+def encode_parts(op: NNOps, parts: Parts, path: str, encode: Encoder) -> dict[str, Any]:
+    """Each of the `parts` of the `op` at `path`, encoded at the place that gives it its key."""
+    by_name = isinstance(op, Model) and op.keys_by_name
+
+    def label(item: Any, position: str) -> str:
+        is_named = item.name and (isinstance(item, Variable) or item.name != type_name(item))
+        return item.name.lstrip("/") if by_name and is_named else position
+
+    return {
+        key: [encode(x, f"{path}/{label(x, f'{key}/{i}')}") for i, x in enumerate(part)]
+        if key in ("attached", "called")
+        else encode(part, path)
+        for key, part in vars(parts).items()
+    }
 
 
 class Omitted:
@@ -221,10 +236,7 @@ class Writer:
     def _parts(self, kind: str, op: NNOps, path: str) -> dict[str, Any]:
         parts = Parts.of(op)
         parts.slots = {key: held for key, held in parts.slots.items() if id(held) not in self._open}
-        entry = {"kind": kind, "type": type_name(op)}
-        for key, part in vars(parts).items():
-            entry[key] = self._encode(part, f"{path}/{key}" if key in _UNNAMED else path)
-        return entry
+        return {"kind": kind, "type": type_name(op), **encode_parts(op, parts, path, self._encode)}
 
     def _versioned(self, entry: BuiltIn, arguments: dict[str, Any], path: str) -> dict[str, Any]:
         stored = entry.stored(arguments)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 from nnops import backend as K
+from nnops import validate
 from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph import Tensor
 from nnops.graph.spec import compatible
@@ -15,15 +16,20 @@ from nnops.module.signature import gathered
 from nnops.module.trace import Call, Ref, Trace, fill, reached_by
 
 
-@built_in()
+@built_in(added={"keys_by_name": False})
 class Model(NNOps):
     """The graph from `inputs` to `outputs`, each a tensor, a list or a dict.
 
     The ops that were called on the way become its children, and a call replays them. Several
-    inputs are given as one list or dict, or one after another.
+    inputs are given as one list or dict, or one after another. With `keys_by_name`, the ops and
+    variables that have names are keyed by those in `state_dict` and in a file, not by position.
     """
 
-    def __init__(self, inputs: Any, outputs: Any, name: str | None = None) -> None:
+    keys_by_name = False
+
+    def __init__(
+        self, inputs: Any, outputs: Any, name: str | None = None, *, keys_by_name: bool = False
+    ) -> None:
         fed = leaves(inputs)
         if not fed or not all(isinstance(x, Tensor) for x in (*fed, *leaves(outputs))):
             raise DTypeError("a Model's inputs and outputs must be tensors")
@@ -34,16 +40,21 @@ class Model(NNOps):
         except ArgumentError as error:
             raise ArgumentError(f"{name or 'Model'} {error}") from None
         layout = map_tensors(lambda tensor: Ref(fed.index(tensor)), inputs)
-        self._adopt(layout, graph, name)
+        self._adopt(layout, graph, name, keys_by_name)
         calling.mark_built(self, inputs, outputs)
         vars(self)["_symbolic"] = (inputs, outputs)
 
-    def _adopt(self, layout: Any, graph: Trace, name: str | None) -> None:
+    def _adopt(
+        self, layout: Any, graph: Trace, name: str | None, keys_by_name: bool = False
+    ) -> None:
         if self._is_described_by_graph():
             arguments_of(self).clear()
-            arguments_of(self).update(layout=layout, graph=graph, name=name)
+            arguments_of(self).update(
+                layout=layout, graph=graph, name=name, keys_by_name=keys_by_name
+            )
         super().__init__(name)
         self.layout, self.graph = layout, graph
+        self.keys_by_name = validate.flag(keys_by_name, "keys_by_name")
         structure.adopt(self, reached_by(graph.steps))
 
     @classmethod
