@@ -44,7 +44,7 @@ def import_torch(
     flat, names, sample = _flattened(module, example, constants or {})
     if unknown := [name for name in input_shapes or {} if name not in names]:
         raise ArgumentError(f"input_shapes names {unknown[0]!r}, but the inputs are {names}")
-    parameters = dict(flat.named_parameters(remove_duplicate=False))
+    parameters = {n: p.requires_grad for n, p in flat.named_parameters(remove_duplicate=False)}
     with evaluating(flat):
         try:
             first = _trial(flat, sample)
@@ -73,12 +73,12 @@ def import_torch(
                 places = " and ".join(f"axis {axis} of {names[i]}" for i, axis in sorted(axes))
                 message = f"PyTorch's exporter keeps the example's size on {places}, so it is fixed"
                 warnings.warn(message, ConversionWarning, stacklevel=3)
-    if not any(parameter.requires_grad for parameter in parameters.values()):
+    if not any(parameters.values()):
         model.trainable = False
     for variable in model.variables:
-        if variable.name in parameters:
-            variable.trainable = parameters[variable.name].requires_grad
         variable.name = variable.name and variable.name.removeprefix("module.")
+    for child in model.children:
+        child.name = child.name.removeprefix("module.")
     return model
 
 

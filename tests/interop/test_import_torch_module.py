@@ -1,5 +1,7 @@
 """Live PyTorch modules, against their own outputs at other sizes than the example's."""
 
+import copy
+
 import numpy as np
 import pytest
 from support import randn, require_engine
@@ -97,6 +99,25 @@ def test_what_the_module_shares_freezes_or_buffers_stays_so():
     (rnn,) = model.children
     own = {p.name: p.trainable for p in model.parameters if p not in rnn.parameters}
     assert own == {"temperature": True, "frozen.weight": False}
+
+
+class Towers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.student = nn.GRU(2, 2, bidirectional=True)
+        self.teacher = copy.deepcopy(self.student).requires_grad_(False)
+        self.student.weight_hh_l0_reverse.requires_grad_(False)
+
+    def forward(self, x):
+        return self.student(x)[0] - self.teacher(x)[0]
+
+
+def test_rnns_with_equal_weights_stay_apart_and_frozen():
+    student, teacher = interop.import_model(Towers(), example=torch.ones(3, 4, 2)).children
+    assert (student.name, teacher.name) == ("student.GRU", "teacher.GRU")
+    assert not teacher.trainable_parameters
+    frozen = [p.name for p in student.parameters if not p.trainable]
+    assert len(frozen) == 3 and all("bw_R" in name for name in frozen)
 
 
 def test_what_cannot_be_traced_or_run_is_explained():

@@ -1,5 +1,6 @@
 """An imported ONNX model is an ordinary op, and what cannot be imported is refused by name."""
 
+import copy
 import shutil
 
 import fuzz_onnx
@@ -89,6 +90,20 @@ def test_weights_are_parameters_and_settings_are_not():
     op = interop.import_model(model_of("float[B,3] x", body, **stored))
     roles = {p.name: p.roles for p in op.parameters}
     assert roles == {"w": (K.role.Weight,), "v": (K.role.Weight,), "b": (K.role.Bias,)}
+
+
+def test_weights_are_keyed_by_the_files_names(tmp_path):
+    body = "a = MatMul(x, w) b = Add(a, bias) y = RNN<hidden_size=2>(b, W, R)"
+    model = model_of("float[T,B,3] x", body, w=(3, 2), bias=(2,), W=(1, 2, 2), R=(1, 2, 2))
+    N.serialize(op := interop.import_model(model), tmp_path / "m")
+    values = N.state_dict(op)
+    assert list(values) == ["w", "bias", "y/layer0_fw_W_h", "y/layer0_fw_R_h"]
+    assert_same_bits(values["w"], onnx.numpy_helper.to_array(model.graph.initializer[0]))
+    assert (
+        values.keys() <= pytest.importorskip("safetensors.numpy").load_file(tmp_path / "m").keys()
+    )
+    for same in N.deserialize(tmp_path / "m"), copy.deepcopy(op):
+        assert N.load_weights(same, values).loaded == list(values)
 
 
 def test_constants_fix_inputs_and_drop_a_branch():

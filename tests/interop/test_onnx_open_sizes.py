@@ -118,32 +118,38 @@ def test_sizes_are_followed_through_vectors():
 
 
 RECURRENT = [
-    ("LSTM", 4, 'direction="reverse"', True),
-    ("LSTM", 4, 'direction="bidirectional"', True),
-    ("LSTM", 4, 'direction="bidirectional", clip=0.4, input_forget=1', False),
-    ("LSTM", 4, 'activations=["HardSigmoid","LeakyRelu","Softsign"], activation_alpha=[0.3,0.1], activation_beta=[0.4]', False),
-    ("GRU", 3, "linear_before_reset=1", True),
-    ("GRU", 3, 'direction="bidirectional"', False),
-    ("GRU", 3, 'direction="reverse", linear_before_reset=1, clip=0.5', False),
-    ("RNN", 1, 'direction="bidirectional", activations=["Relu","Relu"]', True),
-    ("RNN", 1, 'direction="bidirectional", activations=["Relu","Tanh"]', False),
+    ("LSTM", 'direction="reverse"', "", [N.CudnnRNN]),
+    ("LSTM", 'direction="bidirectional"', "", [N.CudnnRNN]),
+    ("LSTM", 'direction="bidirectional"', ",,P", [N.LSTMCell] * 2),
+    ("LSTM", 'activations=["HardSigmoid","Elu","Elu"], activation_alpha=[0.3,0.7,0.7], activation_beta=[0.4]', "", [N.LSTMCell]),
+    ("LSTM", 'direction="bidirectional", clip=0.4, input_forget=1', ",,P", []),
+    ("LSTM", 'activations=["HardSigmoid","LeakyRelu","Softsign"], activation_alpha=[0.3,0.1], activation_beta=[0.4]', "", []),
+    ("GRU", "linear_before_reset=1", "", [N.CudnnRNN]),
+    ("GRU", 'direction="bidirectional"', "", [N.GRUCell] * 2),
+    ("GRU", 'direction="reverse", linear_before_reset=1, activations=["Sigmoid","Relu"]', "", [N.GRUCell]),
+    ("GRU", 'direction="reverse", linear_before_reset=1, clip=0.5', "", []),
+    ("RNN", 'direction="bidirectional", activations=["Relu","Relu"]', "", [N.CudnnRNN]),
+    ("RNN", 'direction="bidirectional", activations=["Relu","Tanh"]', "", [N.SimpleCell] * 2),
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize(("op_type", "gates", "attributes", "is_fused"), RECURRENT)
-def test_recurrent_nodes(op_type, gates, attributes, is_fused):
-    ways = 1 + ("bidirectional" in attributes)
+@pytest.mark.parametrize(("op_type", "attributes", "peepholes", "ops"), RECURRENT)
+def test_recurrent_nodes(op_type, attributes, peepholes, ops, tmp_path):
+    ways, gates = 1 + ("bidirectional" in attributes), {"LSTM": 4, "GRU": 3, "RNN": 1}[op_type]
     model = model_of(
         f"float[T,B,3] x, int32[B] n, float[{ways},B,5] h0",
-        f"y, h = {op_type}<hidden_size=5, {attributes}>(x, W, R, Bias, n, h0)",
+        f"y, h = {op_type}<hidden_size=5, {attributes}>(x, W, R, Bias, n, h0{peepholes})",
         "float[] y, float[] h",
         W=(ways, gates * 5, 3),
         R=(ways, gates * 5, 5),
         Bias=(ways, gates * 10),
+        P=(ways, 15),
     )
-    op = assert_agrees(model, (randn(4, 3, 3), np.int32([4, 1, 3]), randn(ways, 3, 5, seed=1)))
-    assert [type(child) for child in op.children] == [N.CudnnRNN] * is_fused
-    assert sum(np.prod(p.shape) for p in op.parameters) == ways * gates * 5 * (3 + 5 + 2)
+    N.serialize(interop.import_model(model), tmp_path / "m")
+    call = randn(4, 3, 3), np.int32([4, 1, 3]), randn(ways, 3, 5, seed=1)
+    op = assert_agrees(model, call, op=N.deserialize(tmp_path / "m"))
+    assert [type(getattr(child, "cell", child)) for child in op.children] == ops
+    assert sum(np.prod(p.shape) for p in op.parameters) >= ways * gates * 5 * (3 + 5 + 1)
 
 
 def test_only_the_chosen_branch_runs():

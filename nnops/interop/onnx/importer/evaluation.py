@@ -127,10 +127,12 @@ def folded(x: Tensor) -> Tensor:
     return K.reshape(K.stack(scalars), x.shape) if x.ndim else scalars[0]
 
 
-def rearranged_weights(x: Tensor) -> np.ndarray | None:
+def rearranged_weights(
+    x: Tensor, read: Callable[[Variable], np.ndarray] = Variable.read
+) -> np.ndarray | None:
     """The value of `x`, if it is made by moving the elements of stored arrays, and of no more."""
     nodes = post_order([x], lambda node: _operands(node) if _is_move(node) else ())
-    stored = {n: n.read() if isinstance(n, Variable) else constant_value(n) for n in nodes}
+    stored = {n: read(n) if isinstance(n, Variable) else constant_value(n) for n in nodes}
     values = {node: array for node, array in stored.items() if array is not None}
     moves = [node for node in nodes if node not in values]
     room = 16 * sum(array.size for array in values.values())

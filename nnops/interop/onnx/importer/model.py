@@ -1,7 +1,7 @@
 """From a file or a `ModelProto` to a `Model`, or to one error that lists every obstacle."""
 
 import math
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -34,9 +34,9 @@ def import_onnx(
     constants: Mapping[str, ArrayLike] | None = None,
     input_shapes: Shapes | None = None,
     name: str | None = None,
-    parameters: Container[str] | None = None,
+    parameters: Mapping[str, bool] | None = None,
 ) -> Model:
-    """`parameters` names the stored arrays that were learned, if the caller knows that."""
+    """`parameters` names the learned arrays, if the caller knows them, and which are trainable."""
     if isinstance(source, Path):
         proto, store = load(source), Store(source, source.stat().st_size)
     else:
@@ -49,7 +49,9 @@ def import_onnx(
     if not fed or not outputs:
         raise IncompatibleWeightsError("a model needs an output, and an input that is not fixed")
     name = name or (source.stem if isinstance(source, Path) else None)
-    return Model(fed if fed[1:] else fed[0], outputs if outputs[1:] else outputs[0], name)
+    return Model(
+        fed if fed[1:] else fed[0], outputs if outputs[1:] else outputs[0], name, keys_by_name=True
+    )
 
 
 def _inputs(

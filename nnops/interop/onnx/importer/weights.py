@@ -1,6 +1,6 @@
 """Which stored arrays are parameters, and with what roles. ONNX does not say, so their uses do."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -54,7 +54,7 @@ _UNKNOWN, _LIKELY, _SETTING, _SURE = range(4)
 class Weights:
     """Gives each stored array its one tensor: a variable for a weight, and else a constant."""
 
-    def __init__(self, graph: Graph, parameters: Container[str] | None) -> None:
+    def __init__(self, graph: Graph, parameters: Mapping[str, bool] | None) -> None:
         self._parameters = parameters
         self._uses: dict[Value, _Use] = {}
         self._tensors: dict[Value, Tensor] = {}
@@ -93,6 +93,8 @@ class Weights:
             if role := self._role(value, array):
                 variable = Variable(array, Spec(array.shape, array.dtype), value.name)
                 self._tensors[value] = R.add_roles(variable, role)
+                if self._parameters and value.name in self._parameters:
+                    variable.trainable = self._parameters[value.name]
             else:
                 self._tensors[value] = make_constant(array)
         return self._tensors[value]
