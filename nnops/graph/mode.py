@@ -12,12 +12,16 @@ class Caller(Protocol):
     def stream(self, seed: int | None) -> Variable:
         """The random stream of the op that is being applied. A seed starts it."""
 
+    def place(self) -> str:
+        """How a message names that op."""
+
 
 class Context(NamedTuple):
     training: bool | None = None  # the mode that the call has pinned
     questions: list[bool] | None = None  # collects the answers of `is_training` while none is
     caller: Caller | None = None
     is_trial: bool = False  # the call is only tried out, and must leave no trace in any op
+    is_streamed: bool = False  # the graph is for a stream, which cannot see where a row ends
 
 
 _default = False

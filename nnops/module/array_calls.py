@@ -70,6 +70,7 @@ def normalised(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments
         if value is not None or name not in DATA_KEYWORDS
     }
     floats = next((dtype for dtype in built if dtype is not None), None)
+    floats = np.dtype(np.float64) if op._keeps_float64() else floats
     rest, keywords = map_leaves(
         lambda x: _converted(x, floats if getattr(x, "dtype", None) == "float64" else None),
         [list(args[1:]), keywords],

@@ -6,12 +6,13 @@ neither a real step nor a gradient.
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 from nnops import backend as K
 from nnops.backend.rnn import checked_lengths
 from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph import Spec, Tensor, apply, as_tensor, make_placeholder
+from nnops.graph.mode import Caller
 from nnops.graph.spec import BOOL, compatible
 from nnops.graph.traversal import map_tensors, tensors_in, with_tensors
 from nnops.module.mask_tracking import Lost, Mask, Masks, marked, masks_of, may_be_features
@@ -20,11 +21,6 @@ from nnops.module.registry import is_built_in
 from nnops.module.signature import Arguments, signature_of
 
 _REMEDY = "give it a new one with step_mask= or N.Masking, or end the mask with N.Unmask"
-
-
-class Place(Protocol):
-    def place(self) -> str:
-        """How a message names the op that is being applied."""
 
 
 def takes_mask(op: Op) -> bool:
@@ -153,7 +149,7 @@ def _by_keyword(
 
 
 def prepared(
-    op: Op, args: Sequence[Any], kwargs: dict[str, Any], caller: Place | None
+    op: Op, args: Sequence[Any], kwargs: dict[str, Any], caller: Caller | None
 ) -> tuple[list[Any], dict[str, Any]]:
     """The arguments that `op`'s code gets. `caller` is the op that calls it."""
     (X, *rest), kwargs = _by_keyword(op, args, kwargs)
@@ -205,7 +201,7 @@ def _check_override(op: Op) -> None:
             )
 
 
-def handed_on(op: Op, X: Any, outputs: Any, frame: Place) -> Any:
+def handed_on(op: Op, X: Any, outputs: Any, frame: Caller) -> Any:
     """`op`'s outputs with their masks. `X` is the input that `prepared` gave."""
     first, results = tensors_in(X)[0], tensors_in(outputs)
     if not masks_of(first) and not any(map(masks_of, results)):

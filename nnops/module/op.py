@@ -82,6 +82,10 @@ class Op:
         """The keywords that a call takes. A container adds those that it passes on."""
         return signature_of(self._call_target())
 
+    def _keeps_float64(self) -> bool:
+        """Whether float64 arrays beside the input stay so, whatever the op was built for."""
+        return False
+
     def _takes_many(self) -> bool:
         """Whether the input may be a list of tensors."""
         return not is_built_in(self)

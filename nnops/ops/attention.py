@@ -346,14 +346,14 @@ class PositionalEncoding(NNOps):
         if self.max_steps:
             message = f"{self.name} has max_steps={self.max_steps}, and got a longer sequence"
             return X + lookup(self.W, checked(positions, positions < self.max_steps, message))
-        waves = self._waves(steps, X)
-        return X + (waves if step_mask is None else lookup(waves, positions))
+        return X + self._waves(positions, X)
 
-    def _waves(self, steps: Tensor, X: Tensor) -> Tensor:
+    def _waves(self, positions: Tensor, X: Tensor) -> Tensor:
         if (features := X.shape[2]) is None:
             raise ShapeError.of_op(f"needs a known last axis, got shape {X.shape}")
         dtype = np.result_type(X.dtype, np.float32)
         rates = [portable.power(self.base, -i / features) for i in range(0, features, 2)]
-        angles = K.cast(steps, dtype)[:, None] * as_tensor(rates, dtype)
+        angles = K.cast(positions, dtype)[..., None] * as_tensor(rates, dtype)
         pairs = K.stack([K.sin(angles), K.cos(angles)], -1)
-        return K.cast(K.reshape(pairs, (K.shape(steps)[0], 2 * len(rates)))[:, :features], X.dtype)
+        waves = K.reshape(pairs, (*K.shape(positions), 2 * len(rates)))
+        return K.cast(waves[..., :features], X.dtype)

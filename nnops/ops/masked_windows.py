@@ -9,6 +9,8 @@ from collections.abc import Sequence
 
 from nnops import backend as K
 from nnops.graph import Tensor
+from nnops.graph.compose import checked
+from nnops.graph.mode import context
 from nnops.graph.primitives.masked import real_steps, take_steps
 
 Widths = tuple[int, int]
@@ -29,6 +31,18 @@ def _any_within(mask: Tensor, span: int, stride: int) -> Tensor:
     return K.pool(K.cast(mask, "float32")[..., None], span, stride)[..., 0] > 0
 
 
+def _without_gaps(mask: Tensor) -> Tensor:
+    """`mask`. Computing it is an error if a masked step lies between two real ones."""
+    has_ended = K.cumsum(~mask & (K.cumsum(mask, 1) > 0), 1) > 0
+    caller = context().caller
+    assert caller
+    message = (
+        f"{caller.place()} got a real step after masked ones, which its stream took for the end of "
+        'the row; reset the stream first, or use pad="causal" to mask steps in the middle'
+    )
+    return checked(K.cast(mask, "int64"), ~(mask & has_ended), message) > 0
+
+
 def window_mask(mask: Tensor, span: int, stride: int, pad: str | Widths) -> Tensor:
     """Which windows of `span` steps are real."""
     if pad == "same" and stride == 1:
@@ -38,6 +52,9 @@ def window_mask(mask: Tensor, span: int, stride: int, pad: str | Widths) -> Tens
     before, after = {"valid": (0, 0), "causal": (span - 1, 0)}[pad] if isinstance(pad, str) else pad
     if before + after == span - 1:
         return mask[:, ::stride]
+    if context().is_streamed and before < span and not after:
+        # Only a gap makes the rule below depend on later steps.
+        return ~_any_within(~_without_gaps(mask), span - before, stride)
     # A window lies within its row and that row's own padding, and not wholly on masked steps.
     start, end = _extent(mask)
     steps = K.arange(K.shape(mask)[1] + before + after)
@@ -49,6 +66,8 @@ def window_mask(mask: Tensor, span: int, stride: int, pad: str | Widths) -> Tens
 
 def stretched_mask(mask: Tensor, factor: int, y: Tensor) -> Tensor:
     """The mask of `y`, which has `factor` steps for each one, and a few more or less at the end."""
+    if y.sizes[1] == mask.sizes[1] * factor:  # Then no row's end matters, so it streams.
+        return K.repeat(mask, factor, 1)
     time, steps, end = K.shape(mask)[1], K.arange(K.shape(y)[1]), _extent(mask)[1] * factor
     repeated = K.take(K.pad(mask, [(0, 0), (0, 1)]), K.minimum(steps // factor, time), axis=1)
     return (repeated | (steps >= end)) & (steps < end + K.shape(y)[1] - time * factor) & (end > 0)
@@ -114,7 +133,7 @@ def causally_pooled(x: Tensor, span: int, stride: int, mode: str, mask: Tensor |
         x = x if mask is None else K.where(mask[..., None], x, -math.inf)
         before = K.full((batch, span - 1, channels), -math.inf, x.dtype)
         return K.pool(K.concatenate([before, x], axis=1), span, stride)
-    real = K.ones((batch, time, 1), x.dtype) if mask is None else mask[..., None]
+    real = K.ones((batch, time, 1), x.dtype) if mask is None else K.cast(mask, x.dtype)[..., None]
     return _pool_real(K.pad(x, widths), K.pad(real, widths), [span], [stride], mode)
 
 

@@ -9,6 +9,7 @@ from nnops import backend as K
 from nnops import validate
 from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph import Spec, Tensor, apply, make_placeholder, rewrite, topological_order
+from nnops.graph.mode import changed
 from nnops.graph.passes.streaming import NotCausal, State, Step, as_step
 from nnops.graph.passes.streaming.flows import joined, resized, steps_of
 from nnops.graph.sizes import Size
@@ -18,6 +19,7 @@ from nnops.module import NNOps, built_in, first_input, place, structure, type_na
 from nnops.module.calling import mark_built
 from nnops.module.parameters import create_state
 from nnops.ops.containers import Branch, as_one_op
+from nnops.ops.masking import Masking
 from nnops.roles import CarriedState, SharedState
 
 __all__ = ["Stream"]
@@ -50,6 +52,9 @@ class Stream(NNOps):
             raise DTypeError(f"expected the state that step gave, got {type(state).__name__}")
         return self(chunk, state=dict(state or {}))
 
+    def _keeps_float64(self) -> bool:
+        return True  # A running total has more digits than the chunks.
+
     def _takes_many(self) -> bool:
         return self.op._takes_many()
 
@@ -78,7 +83,7 @@ class Stream(NNOps):
             if state is None:
                 new[s.old] = self._resumed(self.config[name], s, new[s.first], started)
             else:
-                new[s.old] = state.get(name, new[s.first])
+                new[s.old] = K.cast(state.get(name, new[s.first]), s.old.dtype)
         new = _extended(new, [*step.outputs, *(s.new for s in step.states)])
         y = with_tensors(layout, [new[tensor] for tensor in step.outputs])
         ends = {name: new[s.new] for name, s in states.items()}
@@ -99,7 +104,8 @@ class Stream(NNOps):
             return make_placeholder(Spec([sizes.get(*n) for n in enumerate(x.shape)], x.dtype))
 
         inputs = map_tensors(whole, first_input(self))
-        outputs = self.op(inputs, training=False)
+        with changed(is_streamed=True):
+            outputs = self.op(inputs, training=False)
         try:
             return as_step(tensors_in(inputs), tensors_in(outputs), self.axis), outputs
         except NotCausal as error:
@@ -172,5 +178,7 @@ def _culprit(inputs: list[Tensor], outputs: list[Tensor], axis: int) -> str:
 
     calls = dict.fromkeys(x.origin.call for x in reversed(marked) if x.origin and holds(x))
     ops = [call.op for call in calls]
+    if len(ops) > 1 and isinstance(ops[-1], Masking):  # It hands on the mask that its caller made.
+        ops.pop()
     below = [f"{structure.label(a, b)} ({type_name(b)})" for a, b in itertools.pairwise(ops)]
     return "/".join([place(ops[0]), *below])

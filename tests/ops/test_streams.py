@@ -71,6 +71,15 @@ MODELS = {
             N.Pool(2, pad="causal"),
         ]
     ),
+    "masks, stretched and counted": lambda: N.Sequence(
+        [
+            lambda x: K.where(x[..., :1] > 0.5, 0.0, x),
+            N.Masking(0.0),
+            N.Upsample(2),
+            N.TransposeConv(2, 2, 2, b_init=1.0),
+            N.PositionalEncoding(),
+        ]
+    ),
     "stateful": lambda: N.Sequence([causal(), N.LSTM(3, stateful=True, c0_init=0.0)]),
     "frames as images": lambda: N.Sequence(
         [lambda x: x[..., None], N.TimeDistributed([N.Conv(2, 2), N.GRU(2), N.Flatten()]), causal()]
@@ -119,6 +128,29 @@ def test_one_model_serves_several_streams_and_keeps_nothing():
     assert stream(x).tobytes() == op(x).tobytes()
 
 
+def test_a_state_that_is_handed_back_keeps_its_digits():
+    op, x = built(MODELS["running sum"])
+    stream, state, found = N.Stream(op), None, []
+    for chunk in chunks_of(x):
+        y, state = stream.step(chunk, state)
+        found.append(y)
+    assert np.concatenate(found, 1).tobytes() == op(x).tobytes()
+
+
+def test_valid_windows_after_a_mask_take_padding_at_both_ends_but_no_gap():
+    windows = [N.Conv(2, 4, pad=[(1, 0)], b_init=1.0), N.Pool(2), N.Pool(2, 1, mode="avg")]
+    op = N.Sequence([N.Embedding(9, 3, mask_zero=True), *windows, N.GRU(2)])
+    ids = np.random.default_rng(0).integers(1, 9, (4, sum(CHUNKS)))
+    ids[0, 13:] = ids[1, :3] = ids[2, :4] = ids[2, 20:] = ids[3] = 0
+    stream, expected = N.Stream(op), op(ids)
+    assert np.concatenate(list(map(stream, chunks_of(ids))), 1).tobytes() == expected.tobytes()
+    with pytest.raises(ShapeError, match=r"\(Conv\) got a real step after masked ones"):
+        stream(ids[:, :1])
+    longer = np.pad(ids, [(0, 0), (0, 4)])
+    longer[1, -4:] = 1
+    assert stream(longer[:, -4:]).tobytes() == op(longer)[:, expected.shape[1] :].tobytes()
+
+
 def test_the_state_does_not_grow():
     op, x = built(recogniser)
     stream, state, sizes = N.Stream(op), None, []
@@ -163,7 +195,8 @@ def test_a_loaded_model_needs_no_rebuilding():
 
 
 def test_one_row_starts_again():
-    op, x = built(lambda: N.Sequence([causal(), N.GRU(2, h0_init=0.0)]))
+    front = [N.Masking(0.0), causal(), N.Pool(2, 1, "causal", "avg")]
+    op, x = built(lambda: N.Sequence([*front, N.GRU(2, h0_init=0.0)]))
     stream = N.Stream(op)
     stream(x[:, :5])
     stream.reset_states(rows=[1])
@@ -201,6 +234,9 @@ def context(x):
         (N.Lambda(lambda x: x + np.ones((24, 1))), "24 steps"),
         (N.Lambda(lambda x: x[:, :-1] + x[:, ::2]), "different lengths"),
         (N.Lambda(lambda x: x + K.random_normal(K.shape(x))), "random"),
+        (N.Lambda(lambda x: K.tile(x, (1, 2, 1))), "Lambda.*through time more than once"),
+        (N.Lambda(lambda x: K.reshape(x, (-1, 3))), "Lambda.*through time more than once"),
+        (N.Sequence([N.Masking(0.0), N.Conv(2, 2, pad=[(2, 0)])]), r"\(Conv\): it looks ahead"),
         (N.Lambda(context), "Lambda.*at earlier steps"),
     ],
 )

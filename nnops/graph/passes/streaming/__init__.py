@@ -38,5 +38,7 @@ def as_step(inputs: Sequence[Tensor], outputs: Sequence[Tensor], axis: int) -> S
     for node in topological_order(program.outputs):
         if node.inputs:
             r.record(node, rewrite_node(r, node))
+    if any(r.is_flow(y) and r.flow(y).outer != 1 for y in program.outputs):
+        raise NotCausal("gives an axis that runs through time more than once")
     results = [r.flow(y).chunk if r.is_flow(y) else r.tensor(y) for y in program.outputs]
     return Step(r.chunks, results, r.states)
