@@ -20,6 +20,7 @@ from nnops.graph.traversal import leaves, map_leaves
 from nnops.interop.onnx.importer.model import Shapes, import_onnx
 from nnops.interop.rnn.stack import ConversionWarning
 from nnops.interop.rnn.torch import evaluating
+from nnops.interop.torch_values import is_users_code, value_reads
 from nnops.ops import Model
 
 if TYPE_CHECKING:
@@ -29,10 +30,18 @@ if TYPE_CHECKING:
 Sample = list["torch.Tensor"]
 Axes = frozenset[tuple[int, int]]  # inputs and axes whose sizes change together
 
+_LARGEST_TRIED = 2**14
+
 
 class _Trial(NamedTuple):
     inputs: Sample
     outputs: list[np.ndarray]
+
+
+class _Export(NamedTuple):
+    proto: "ModelProto"
+    untried: dict[tuple[int, int], list[int]]  # by input and axis, sizes that it was not made for
+    branches: list[str]  # lines whose Python code saw a size, and of which one path was kept
 
 
 def import_torch(
@@ -50,6 +59,12 @@ def import_torch(
             first = _trial(flat, sample)
         except Exception as error:
             raise ArgumentError(f"the module does not run on the example: {error}") from error
+        if _is_traced(flat) and (lines := value_reads(flat, sample)):
+            raise IncompatibleWeightsError(
+                f"its Python code reads values that depend on the input, at {', '.join(lines)}, "
+                "and PyTorch's exporter would keep the example's. Use tensor operations such as "
+                "torch.where, script it with torch.jit.script, or fix that input with constants="
+            )
         pinned = {
             (names.index(name), axis)
             for name, shape in (input_shapes or {}).items()
@@ -58,10 +73,14 @@ def import_torch(
         }
         trials = _other_sizes(flat, sample, pinned)
         while True:
-            proto = _exported(flat, names, sample, list(trials))
+            proto, untried, branches = _exported(flat, names, sample, list(trials))
             model = import_onnx(proto, None, input_shapes, type(module).__name__, parameters)
             is_right = _agrees(model, first)
-            kept = [axes for axes, trial in trials.items() if not _agrees(model, trial)]
+            kept = [
+                axes
+                for axes, trial in trials.items()
+                if not all(_agrees(model, t) for t in (trial, *_at(flat, sample, axes, untried)))
+            ]
             if is_right and not kept:
                 break
             if not trials:
@@ -73,6 +92,13 @@ def import_torch(
                 places = " and ".join(f"axis {axis} of {names[i]}" for i, axis in sorted(axes))
                 message = f"PyTorch's exporter keeps the example's size on {places}, so it is fixed"
                 warnings.warn(message, ConversionWarning, stacklevel=3)
+    if trials and branches:
+        warnings.warn(
+            f"PyTorch's exporter keeps the path that the example's sizes take at "
+            f"{', '.join(branches)}. If other sizes take another, fix them with input_shapes=",
+            ConversionWarning,
+            stacklevel=3,
+        )
     if not any(parameters.values()):
         model.trainable = False
     for variable in model.variables:
@@ -172,6 +198,15 @@ def _other_sizes(
     return trials
 
 
+def _at(
+    module: "torch.nn.Module", sample: Sample, axes: Axes, sizes: dict[tuple[int, int], list[int]]
+) -> Iterator[_Trial]:
+    """A run at each of the sizes given for `axes` that the module takes."""
+    for size in {size for place in axes for size in sizes.get(place, ())}:
+        with suppress(Exception):
+            yield _trial(module, _grown(sample, axes, 0, size))
+
+
 def _agrees(model: Model, trial: _Trial) -> bool:
     try:
         outputs = leaves(model(*(x.cpu().numpy() for x in trial.inputs)))
@@ -185,38 +220,43 @@ def _agrees(model: Model, trial: _Trial) -> bool:
     return True
 
 
-def _exported(
-    module: "torch.nn.Module", names: list[str], sample: Sample, opened: Sequence[Axes]
-) -> "ModelProto":
+def _is_traced(module: "torch.nn.Module") -> bool:
+    """The newer exporter unrolls a plain RNN, and cannot read a scripted module."""
     import torch
 
+    kinds = torch.nn.RNNBase, torch.jit.ScriptModule
+    return any(isinstance(part, kinds) for part in module.modules())
+
+
+def _exported(
+    module: "torch.nn.Module", names: list[str], sample: Sample, opened: Sequence[Axes]
+) -> _Export:
     onnx = import_optional("onnx", "Importing a PyTorch module", "onnx")
     for axes in opened:  # An exporter takes a size of 1 for granted.
         sample = _grown(sample, axes, 1, int(any(sample[i].shape[a] == 1 for i, a in axes)))
     free = [{a for axes in opened for at, a in axes if at == i} for i in range(len(sample))]
-    # The newer exporter unrolls a plain RNN, and cannot read a scripted module.
-    kinds = torch.nn.RNNBase, torch.jit.ScriptModule
-    is_traced = any(isinstance(part, kinds) for part in module.modules())
-    if not is_traced:
+    if not (is_traced := _is_traced(module)):
         import_optional("onnxscript", "Importing a PyTorch module", "onnx")
     try:
         with _quiet():
-            proto = (_by_tracing if is_traced else _by_export)(module, names, sample, free)
+            export = (_by_tracing if is_traced else _by_export)(module, names, sample, free)
     except Exception as error:
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise IncompatibleWeightsError(f"PyTorch cannot export it to ONNX: {reason}") from error
-    del proto.graph.input[:]  # The exporters leave out what is unused, and open what is fixed.
+    del export.proto.graph.input[
+        :
+    ]  # The exporters leave out what is unused, and open what is fixed.
     for name, x, own in zip(names, sample, free, strict=True):
         code = onnx.helper.np_dtype_to_tensor_dtype(x.cpu().numpy().dtype)
         shape = [None if axis in own else size for axis, size in enumerate(x.shape)]
-        proto.graph.input.append(onnx.helper.make_tensor_value_info(name, code, shape))
-    return proto
+        export.proto.graph.input.append(onnx.helper.make_tensor_value_info(name, code, shape))
+    return export
 
 
 # Neither exporter may optimise: that would merge weights, and lose their names.
 
 
-def _by_export(module: Any, names: list[str], sample: Sample, free: list[set[int]]) -> "ModelProto":
+def _by_export(module: Any, names: list[str], sample: Sample, free: list[set[int]]) -> _Export:
     import onnx
     import torch
 
@@ -226,28 +266,45 @@ def _by_export(module: Any, names: list[str], sample: Sample, free: list[set[int
     done = torch.onnx.export(
         module, tuple(sample), input_names=names, opset_version=opset, **options
     )
-    return done.model_proto
+    return _Export(done.model_proto, _beyond_bounds(done.exported_program), [])
 
 
-def _by_tracing(
-    module: Any, names: list[str], sample: Sample, free: list[set[int]]
-) -> "ModelProto":
+def _beyond_bounds(program: Any) -> dict[tuple[int, int], list[int]]:
+    """A Python `if` on a size leaves a bound on it, which ONNX drops. These sizes lie just past."""
+    fed = program.graph_signature.user_inputs
+    examples = [node.meta["val"] for node in program.graph.nodes if node.name in fed]
+    ranges = {str(symbol): bounds for symbol, bounds in program.range_constraints.items()}
+    return {
+        (i, axis): [int(n) for n in (bounds.lower - 1, bounds.upper + 1) if 0 < n <= _LARGEST_TRIED]
+        for i, x in enumerate(examples)
+        for axis, size in enumerate(x.shape)
+        if (bounds := ranges.get(str(size))) is not None
+    }
+
+
+def _by_tracing(module: Any, names: list[str], sample: Sample, free: list[set[int]]) -> _Export:
     import onnx
     import torch
 
-    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
-        module = torch.jit.trace(module, tuple(sample), check_trace=False)
-    torch.onnx.export(
-        module,
-        tuple(sample),
-        file := io.BytesIO(),
-        dynamo=False,
-        input_names=names,
-        dynamic_axes={name: sorted(axes) for name, axes in zip(names, free, strict=True)},
-        do_constant_folding=False,
-        keep_initializers_as_inputs=True,
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+            module = torch.jit.trace(module, tuple(sample), check_trace=False)
+        torch.onnx.export(
+            module,
+            tuple(sample),
+            file := io.BytesIO(),
+            dynamo=False,
+            input_names=names,
+            dynamic_axes={name: sorted(axes) for name, axes in zip(names, free, strict=True)},
+            do_constant_folding=False,
+            keep_initializers_as_inputs=True,
+        )
+    branches = (
+        f"{warning.filename}:{warning.lineno}"
+        for warning in caught
+        if "to a Python boolean" in str(warning.message) and is_users_code(warning.filename)
     )
-    return onnx.load_from_string(file.getvalue())
+    return _Export(onnx.load_from_string(file.getvalue()), {}, list(dict.fromkeys(branches)))
 
 
 @contextmanager

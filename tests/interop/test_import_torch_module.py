@@ -120,6 +120,40 @@ def test_rnns_with_equal_weights_stay_apart_and_frozen():
     assert len(frozen) == 3 and all("bw_R" in name for name in frozen)
 
 
+class Before(nn.Module):
+    def __init__(self, function, layer):
+        super().__init__()
+        self.function, self.layer = function, layer
+
+    def forward(self, x):
+        return self.layer(self.function(x))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x if x.sum() > 0 else -x,
+        lambda x: x / x.max().item(),
+        lambda x: torch.from_numpy(np.tanh(np.asarray(x))),
+        lambda x: sum(x for _ in range(x.long().max())),
+    ],
+)
+def test_values_that_a_trace_would_keep_are_refused(function):
+    with pytest.raises(IncompatibleWeightsError, match=rf"py:{function.__code__.co_firstlineno},"):
+        interop.import_model(Before(function, nn.GRU(2, 2)), example=torch.ones(3, 4, 2))
+
+
+def test_a_branch_on_a_size_is_not_dropped_silently():
+    def function(x):
+        return -x if x.shape[0] > 20 else x
+
+    with pytest.warns(interop.ConversionWarning, match="the path that the example's sizes take"):
+        interop.import_model(Before(function, nn.GRU(2, 2)), example=torch.ones(3, 2))
+    with pytest.warns(interop.ConversionWarning, match="axis 0 of x"):
+        model = interop.import_model(Before(function, nn.Linear(2, 2)), example=torch.ones(3, 2))
+    assert model.input_shape == (3, 2)
+
+
 def test_what_cannot_be_traced_or_run_is_explained():
     with pytest.raises(ArgumentError, match="needs example="):
         interop.import_model(nn.GRU(2, 2))
