@@ -65,6 +65,7 @@ def import_torch(
                 "and PyTorch's exporter would keep the example's. Use tensor operations such as "
                 "torch.where, script it with torch.jit.script, or fix that input with constants="
             )
+        checks = [first, *(_other_values(flat, sample) if _is_traced(flat) else ())]
         pinned = {
             (names.index(name), axis)
             for name, shape in (input_shapes or {}).items()
@@ -75,7 +76,7 @@ def import_torch(
         while True:
             proto, untried, branches = _exported(flat, names, sample, list(trials))
             model = import_onnx(proto, None, input_shapes, type(module).__name__, parameters)
-            is_right = _agrees(model, first)
+            is_right = all(_agrees(model, check) for check in checks)
             kept = [
                 axes
                 for axes, trial in trials.items()
@@ -85,7 +86,8 @@ def import_torch(
                 break
             if not trials:
                 raise IncompatibleWeightsError(
-                    "what PyTorch exports does not give the module's outputs on the example"
+                    "what PyTorch exports does not give the module's outputs on the example, or on "
+                    "other values of its shape"
                 )
             for axes in kept or list(trials):
                 del trials[axes]
@@ -196,6 +198,19 @@ def _other_sizes(
                     with suppress(Exception):  # which is how a module says no
                         trials[axes] = _trial(module, _grown(sample, axes, *growth))
     return trials
+
+
+def _other_values(module: "torch.nn.Module", sample: Sample) -> Iterator[_Trial]:
+    """A run that shows whether a trace has kept an input, as it does `x.data`."""
+    import torch
+
+    rng = np.random.default_rng(0)
+    moved = [
+        x + torch.as_tensor(rng.random(x.shape) / 4).to(x) if x.is_floating_point() else x
+        for x in sample
+    ]
+    with suppress(Exception):
+        yield _trial(module, moved)
 
 
 def _at(

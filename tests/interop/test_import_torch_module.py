@@ -143,6 +143,12 @@ def test_values_that_a_trace_would_keep_are_refused(function):
         interop.import_model(Before(function, nn.GRU(2, 2)), example=torch.ones(3, 4, 2))
 
 
+def test_an_input_that_a_trace_keeps_is_noticed():
+    module = Before(lambda x: x + x.data.mean(), nn.GRU(2, 2))
+    with pytest.raises(IncompatibleWeightsError, match="on other values"):
+        interop.import_model(module, example=torch.ones(3, 2), input_shapes={"x": (3, 2)})
+
+
 def test_a_branch_on_a_size_is_not_dropped_silently():
     def function(x):
         return -x if x.shape[0] > 20 else x
