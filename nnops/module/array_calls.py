@@ -82,6 +82,11 @@ def _converted(value: Any, dtype: np.dtype | None) -> Any:
     return as_array(value, dtype, "the input") if isinstance(value, np.ndarray) else value
 
 
+def _constant(op: Op, value: Any) -> Tensor:
+    is_kept = op._keeps_float64() and isinstance(value, np.ndarray)
+    return as_tensor(value, value.dtype if is_kept else None)
+
+
 def dispatch(op: Op, args: Sequence[Any], kwargs: dict[str, Any], training: bool | None) -> Any:
     """Tensors give tensors, arrays give arrays, and TensorFlow's tensors give TensorFlow's."""
     record, x = op._record, args[0]
@@ -100,7 +105,7 @@ def dispatch(op: Op, args: Sequence[Any], kwargs: dict[str, Any], training: bool
             break
     arguments = normalised(op, args, kwargs)
     if tensors_in(arguments) or calling.inside_op():
-        args, kwargs = map_leaves(lambda x: as_tensor(x) if _is_data(x) else x, arguments)
+        args, kwargs = map_leaves(lambda x: _constant(op, x) if _is_data(x) else x, arguments)
         return calling.call(op, args, kwargs, training)
 
     data = [leaf for leaf in leaves(arguments) if _is_data(leaf)]

@@ -134,7 +134,8 @@ def test_a_state_that_is_handed_back_keeps_its_digits():
     for chunk in chunks_of(x):
         y, state = stream.step(chunk, state)
         found.append(y)
-    assert np.concatenate(found, 1).tobytes() == op(x).tobytes()
+    found.append(K.eval(stream.step(K.constant(x), state)[0], engine="exact"))
+    assert np.concatenate(found, 1).tobytes() == op(np.concatenate([x, x], 1)).tobytes()
 
 
 def test_valid_windows_after_a_mask_take_padding_at_both_ends_but_no_gap():
