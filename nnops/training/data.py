@@ -2,8 +2,9 @@
 
 import copy
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import xxhash
 
 from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph import Tensor
+from nnops.graph.spec import compatible
 from nnops.training.generators import Draws
 from nnops.training.notices import warn
 from nnops.validate import integer
@@ -53,12 +55,24 @@ class Arrays:
         if self.shuffle_level == 1:
             random.shuffle(firsts)
         order = random.permutation(self.rows) if self.shuffle_level == 2 else None
+        takers = list(map(_taker, self.columns))
         for first in firsts[start:].tolist():
             rows = slice(first, first + self.size)
             if order is None:
                 yield tuple([np.asarray(column[rows]) for column in self.columns])
             else:
-                yield tuple([_take(column, order[rows]) for column in self.columns])
+                chosen = order[rows]
+                yield tuple([take(chosen) for take in takers])
+
+    def fits(self, inputs: Sequence[Tensor]) -> bool:
+        """Whether every batch is known to suit `inputs` as it is."""
+        return len(inputs) == len(self.columns) and all(
+            isinstance(column, np.ndarray)
+            and column.dtype == tensor.dtype
+            and tensor.shape[:1] == (None,)
+            and compatible(tensor.shape, column.shape)
+            for tensor, column in zip(inputs, self.columns, strict=True)
+        )
 
     def reset(self) -> None:
         """Forget the passes so far."""
@@ -88,6 +102,9 @@ class Stream:
         if self.batches == 0:
             raise ArgumentError(f"{place} is empty")
         self.reset()
+
+    def fits(self, inputs: Sequence[Tensor]) -> bool:
+        return False
 
     def reset(self) -> None:
         self._digests: list[str] = []
@@ -234,12 +251,18 @@ def _indexable(column: Any) -> Any:
     return np.asarray(column) if in_memory else column
 
 
-def _take(column: Any, rows: np.ndarray) -> np.ndarray:
+def _taker(column: Any) -> Callable[[np.ndarray], np.ndarray]:
+    """A function from the numbers of some rows to those rows."""
     if isinstance(column, np.ndarray):
+        array = np.asarray(column)
         # `take` is the quicker, but would copy the whole of a view such as windows.
-        return np.asarray(column.take(rows, 0) if column.flags.c_contiguous else column[rows])
-    ascending, back = np.unique(rows, return_inverse=True)  # HDF5 reads rows in order only
-    return np.asarray(column[ascending])[back]
+        return partial(array.take, axis=0) if array.flags.c_contiguous else array.__getitem__
+
+    def take(rows: np.ndarray) -> np.ndarray:
+        ascending, back = np.unique(rows, return_inverse=True)  # HDF5 reads rows in order only
+        return np.asarray(column[ascending])[back]
+
+    return take
 
 
 def _length(source: Any) -> int | None:

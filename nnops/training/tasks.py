@@ -68,6 +68,7 @@ class Task:
             self._twin = func = copy.copy(func)
             func._structure = func.outputs = [*func.outputs, *self.parts]
         self._returns_flat_list = isinstance(func, Function) and func._structure == func.outputs
+        self._run_unchecked: Callable[[list[Any]], list[Any]] | None = None
 
     def _set_function(self, func: Function) -> None:
         """Run the same graph by another function, such as one with other shards."""
@@ -134,6 +135,11 @@ class Task:
             roots = [*func.outputs, *(new for _, new in func.updates)]
             if check := misuse.TargetCheck(func.inputs, roots, func._mode()):
                 self._check_targets = lambda batch: check(func._arrays(batch, {}))
+        # Checking each batch and arranging its outputs is a good part of a small model's step.
+        step = self._twin or self.func
+        self._run_unchecked = None
+        if type(step) is Function and self.prepare is None and self.source.fits(step.inputs):
+            self._run_unchecked = step._run
 
     def next_batch(self) -> Batch | None:
         assert self._rest is not None
@@ -144,8 +150,11 @@ class Task:
         """One step: its outputs by name, and the rows that they stand for."""
         if self._check_targets is not None:
             self._check_targets(batch)
-        returned = (self._twin or self.func)(*batch)
-        values = returned if self._returns_flat_list else output_values(returned)
+        if self._run_unchecked is not None:
+            values = returned = self._run_unchecked(list(batch))
+        else:
+            returned = (self._twin or self.func)(*batch)
+            values = returned if self._returns_flat_list else output_values(returned)
         if values and not self.outputs:
             self.output_names = output_names(returned)
             for name, value in zip(self.output_names, values, strict=True):
