@@ -1,6 +1,7 @@
 """The data of `fit`, `evaluate` and `predict`, told apart into inputs, targets and lengths."""
 
 import itertools
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -14,6 +15,11 @@ from nnops.module import NNOps, first_input, structure, tables, type_name
 from nnops.module.tables import Column, Sequences
 from nnops.training import generators
 from nnops.training.objectives import checked_weights
+
+Names = dict[str, list[Any] | None]  # the columns of each input or target that was a DataFrame
+
+# Those that each model was last fitted on, in this process.
+_fitted_names: weakref.WeakKeyDictionary[NNOps, Names] = weakref.WeakKeyDictionary()
 
 
 class Part:
@@ -43,7 +49,7 @@ class Dataset:
     x: Any
     y: Any
     lengths: np.ndarray | None
-    names: dict[str, list[Any] | None]  # the columns of each input or target that was a DataFrame
+    names: Names
     weights: np.ndarray | None = None
     stream: Any = None
     keys: list[str] | None = None  # of `columns`, in a stream of dicts
@@ -129,6 +135,18 @@ class Dataset:
                 raise ArgumentError(
                     f"{key} has the columns {ours}, and {other.prefix}{key} has {theirs}; give "
                     "both the same ones, in the same order"
+                )
+
+    def remember_order(self, model: NNOps) -> None:
+        _fitted_names[model] = self.names
+
+    def check_order(self, model: NNOps) -> None:
+        """Refuse the columns that `model` was fitted on, in another order."""
+        for key, fitted in _fitted_names.get(model, {}).items():
+            if fitted and (now := self.names.get(key)) != fitted and set(now or ()) == set(fitted):
+                raise ArgumentError(
+                    f"{key} has the columns {now}, and the model was fitted on {fitted}; put them "
+                    "in that order"
                 )
 
 
@@ -255,7 +273,7 @@ def _are_lengths(value: Any) -> bool:
 
 
 def from_columns(model: NNOps, x: Any, y: Any, lengths: Any, prefix: str) -> Dataset:
-    names: dict[str, list[Any] | None] = {}
+    names: Names = {}
 
     def columns(value: Any, key: str, is_several: bool) -> Any:
         if not is_several:

@@ -107,6 +107,7 @@ def fit(
     if checkpoint is not None:
         loop.set_checkpoint(**{"obj": model, **checkpoint_options(checkpoint)})
     loop._average = average
+    data.remember_order(model)
     loop.run(resume)
     if average is not None:
         average.apply()
@@ -126,6 +127,7 @@ def evaluate(
 ) -> Results:
     """The loss and each metric over all the rows together, by name. It changes nothing."""
     scoring, data = _Scoring(loss, metrics), datasets.read(model, x, y, lengths)
+    data.check_order(model)
     score = K.function(*scoring.graph(model, data), training=False, engine=engine)
     task = Task(Loop(), score, data.data, "evaluate", positive(batch_size, "batch_size"), 0)
     isolation = Isolation(score, State(model.variables, (), ()), model.variables)
@@ -146,6 +148,13 @@ def _with_validation(model: NNOps, data: Dataset, valid: Any) -> tuple[Dataset, 
     data.check_alike(held_out)
     if data.lengths is not None and held_out.lengths is None and not data.is_ragged:
         raise ArgumentError("x has lengths, so valid needs its own: valid=(x, y, lengths)")
+    is_table = all(len(c.shape) == 2 and c.dtype.kind == "f" for c in data.inputs)
+    has_lengths = held_out.lengths is not None and not held_out.is_ragged
+    if is_table and has_lengths and data.lengths is None:
+        raise ArgumentError(
+            "the third part of valid is lengths, and x has none; validation takes no weights, so "
+            "pass valid=(x, y)"
+        )
     return data, held_out
 
 

@@ -94,6 +94,7 @@ class _Runner:
     """Runs batches of a data set. At the first it finds whether the model keeps rows apart."""
 
     def __init__(self, model: NNOps, data: Dataset, keywords: dict[str, Any]) -> None:
+        data.check_order(model)
         self._model, self._carried = model, _carried(model)
         self._keywords = {name: _as_data(name, value) for name, value in keywords.items()}
         self._axes = dict(_axes_of_rows(self._keywords, data.rows if data.stream is None else None))

@@ -356,6 +356,7 @@ BAD = [
     (lambda: {"x": with_nan(X, 68, 1), "valid": 0.1}, "NaN in row 68, column 1"),
     (lambda: {"y": with_nan(Y, 3)}, "y has NaN in row 3"),
     (lambda: {"x": frame(), "valid": (frame()[[*"dcba"]], Y)}, "in the same order"),
+    (lambda: {"valid": (X, Y, CLASSES + 1)}, "validation takes no weights"),
     (lambda: {"x": PADDED, "y": Y[:22], "lengths": LENGTHS.clip(2)}, "row 1, step 1, column 0"),
     (lambda: {"x": PADDED, "y": Y[:22], "lengths": LENGTHS + 1}, "from 0 to the 7 steps"),
     (lambda: {"x": SEQUENCES, "y": TAGS[::-1]}, "row 0 has 5 steps, and 1 targets"),
@@ -378,6 +379,16 @@ def test_bad_input_is_refused_before_the_first_step(change, message):
     steps = training.LambdaCallback(batch_start=lambda: pytest.fail("it took a step"))
     with pytest.raises(nnops.NNOpsError, match=message):
         fit(**{"model": mlp(), "x": X, "y": Y, "loss": "mse", "callbacks": [steps]} | change())
+
+
+def test_the_fitted_columns_are_refused_in_another_order():
+    model, other = mlp(), frame()[[*"dcba"]]
+    fit(model, frame(), Y, loss="mse")
+    assert_same_bits(training.predict(model, frame()), model(X))
+    with pytest.raises(nnops.errors.ArgumentError, match=r"fitted on \['a', 'b', 'c', 'd'\]"):
+        training.predict(model, other)
+    with pytest.raises(nnops.errors.ArgumentError, match="in that order"):
+        training.evaluate(model, other, Y, loss="mse")
 
 
 def test_a_scale_that_was_never_adapted_is_noticed():
