@@ -99,7 +99,8 @@ def main() -> None:
     confusion = K.metrics.confusion_matrix(y, logits, labels)
     steps = epochs * -(-(len(images) - held_out) // batch_size)
     schedule = K.schedules.warmup_cosine(PEAK_RATE, round(WARM_UP * steps), steps)
-    optimizer = K.optimizers.AdamW(schedule, weight_decay=0.05, clipnorm=5.0)
+    # One step ahead, so that the first update's rate is above 0.
+    optimizer = K.optimizers.AdamW(lambda step: schedule(step + 1), weight_decay=0.05, clipnorm=5.0)
     updates = optimizer.minimize(loss)
     step = K.function([X, y], [loss, accuracy, optimizer.norm], updates, training=True)
     score = K.function([X, y], [loss, accuracy, confusion], training=False)
