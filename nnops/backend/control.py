@@ -116,8 +116,7 @@ def real_steps(x: Tensor, lengths: Any, step_mask: Any) -> Tensor | None:
         if not compatible(mask.shape, x.shape[:2]):
             raise ShapeError(f"expects a step_mask of shape {x.shape[:2]}, got {mask.shape}")
         if mask.sizes != x.sizes[:2]:
-            # Each reshape checks one axis. TensorFlow would join them but for the transposes.
-            mask = reshaped(reshaped(mask.T, [size(mask, 1), rows]).T, [rows, steps])
+            mask = shapes.with_sizes(mask, {0: rows, 1: steps})
         mask = cast(mask, BOOL)
     if lengths is None:
         return mask

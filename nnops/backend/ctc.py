@@ -34,7 +34,7 @@ def _lengths(place: str, name: str, lengths: Any, padded: Tensor) -> Tensor:
         return S.full([rows], steps, INT64)
     lengths = _integers(place, name, lengths, padded.shape[:1])
     message = f"{place}: {name} must be from 0 to the padded length"
-    lengths = S.with_sizes(lengths, [rows])
+    lengths = S.with_sizes(lengths, {0: rows})
     return checked(lengths, (lengths >= 0) & (lengths <= steps), message)
 
 
@@ -72,7 +72,7 @@ def _checked_labels(labels: Any, lengths: Any, frames: _Frames) -> tuple[Tensor,
     """The labels, padded with one blank or more, their lengths, and which are repeats."""
     rows, _, classes = S.shape(frames.logits)
     labels = _integers("ctc", "labels", labels, (frames.logits.shape[0], None))
-    labels = S.with_sizes(labels, [rows, width := S.shape(labels)[1]])
+    labels, width = S.with_sizes(labels, {0: rows}), S.shape(labels)[1]
     lengths = _lengths("ctc", "label_lengths", lengths, labels)
     labels, real = S.pad(labels, [(0, 0), (0, 1)]), S.arange(width + 1) < lengths[:, None]
     is_class = (labels >= 0) & (labels < classes) & E.not_equal(labels, frames.blank)

@@ -12,7 +12,7 @@ import numpy as np
 from nnops.backend import elementwise as E
 from nnops.backend import random
 from nnops.backend import reductions as R
-from nnops.backend.shapes import arange, broadcast_to, lookup, reshape, shape, squeeze
+from nnops.backend.shapes import arange, broadcast_to, lookup, reshape, shape, squeeze, with_sizes
 from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph import Tensor, apply, as_tensor
 from nnops.graph.compose import cast, matmul, promote, transpose
@@ -141,6 +141,8 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
     pairs = {as_axis(j, b.ndim): as_axis(i, a.ndim) for i, j in zip(*listed, strict=True)}
     if not compatible([a.shape[i] for i in pairs.values()], [b.shape[j] for j in pairs]):
         raise ShapeError(f"tensordot: shapes {a.shape} and {b.shape} differ on the axes {listed}")
+    # Unlike `einsum`'s, these axes do not broadcast.
+    b = with_sizes(b, {j: shape(a)[i] for j, i in pairs.items() if a.sizes[i] != b.sizes[j]})
     left, right = list(range(a.ndim)), [pairs.get(j, a.ndim + j) for j in range(b.ndim)]
     result = [label for label in left + right if label not in pairs.values()]
     return _contracted("tensordot", [_Labelled(a, left), _Labelled(b, right)], result)

@@ -1,7 +1,7 @@
 """Functions that make, rearrange and select elements, with NumPy's argument names."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -80,10 +80,13 @@ def reshape(a: Any, shape: Any) -> Tensor:
     return apply("reshape", as_tensor(a), *dims, shape=static)
 
 
-def with_sizes(x: Tensor, sizes: Sequence[Any]) -> Tensor:
-    """`x`, which must prove to have these sizes. None broadcasts, or makes up for another."""
-    for axis in range(x.ndim):
-        x = reshape(x, [*sizes[: axis + 1], *shape(x)[axis + 1 :]])
+def with_sizes(x: Tensor, sizes: Mapping[int, Any]) -> Tensor:
+    """`x`, whose axes must prove to have these sizes. None broadcasts, or makes up for another."""
+    for left, (axis, n) in zip(reversed(range(len(sizes))), sizes.items(), strict=True):
+        wanted = list(shape(x))
+        wanted[axis] = n
+        # Each reshape checks one axis. TensorFlow would join two of them but for the transposes.
+        x = reshape(x.T, wanted[::-1]).T if left % 2 else reshape(x, wanted)
     return x
 
 

@@ -78,7 +78,7 @@ class CRF(NNOps):
             raise DTypeError.of_op(f"expects integer tags, got {tags.dtype}")
         if not compatible(tags.shape, scores.shape[:2]):
             raise ShapeError.of_op(f"expects tags of shape {scores.shape[:2]}, got {tags.shape}")
-        tags = K.cast(with_sizes(tags, K.shape(scores)[:2]), "int64")
+        tags = K.cast(with_sizes(tags, dict(enumerate(K.shape(scores)[:2]))), "int64")
         tags = tags if real is None else K.where(real, tags, 0)
         message = f"{self.name} expects tags from 0 to {self.num_tags - 1} at real steps"
         return checked(tags, (tags >= 0) & (tags < self.num_tags), message)

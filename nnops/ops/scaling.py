@@ -53,7 +53,7 @@ class Normalize(NNOps):
         # One target's scale serves a forecast of any length.
         if self.mean.ndim and not (self.inverse and self.mean.shape == (1,)):
             check_input(X, features=self.mean.shape[-1])
-            X = with_sizes(X, [*K.shape(X)[:-1], self.mean.shape[-1]])
+            X = with_sizes(X, {-1: self.mean.shape[-1]})
         X = as_float(X)
         return X * self.deviation + self.mean if self.inverse else (X - self.mean) / self.deviation
 

@@ -90,6 +90,16 @@ def test_tensordot_is_numpys(axes):
     np.testing.assert_allclose(found, np.tensordot(a, b, axes), 1e-5, 1e-5, strict=True)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_tensordot_broadcasts_no_unknown_axis(engine, dtype):
+    a, b = (K.placeholder((None, None), dtype) for _ in range(2))
+    product = K.function([a, b], K.tensordot(a, b))
+    assert product(np.ones((2, 3)), np.ones((2, 3))) == 6
+    for shape in (1, 3), (2, 1), (3, 2):
+        with pytest.raises(ShapeError):
+            product(np.ones((2, 3)), np.ones(shape))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "int64", "uint8", "bool"])
 def test_sorting_is_stable(engine, dtype):
     x = (abs(randn(3, 700)) * 4).round().astype(dtype)

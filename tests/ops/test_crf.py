@@ -82,6 +82,12 @@ def test_a_saved_model_finds_a_mask_that_its_graph_was_built_without():
     assert_same_bits(loaded([SCORES, TAGS], step_mask=REAL), results(crf, TAGS)[1])
 
 
+def test_transposed_tags_are_refused_as_it_runs(engine):
+    inputs = [K.placeholder((None, None, 3)), K.placeholder((None, None), "int64")]
+    with pytest.raises(ShapeError, match="tagger"):
+        K.function(inputs, N.CRF(3, name="tagger").loss(*inputs))(SCORES, TAGS.T)
+
+
 def test_errors_name_the_op():
     crf = N.CRF(3, name="tagger")
     with pytest.raises(ShapeError, match=r"tagger.* put Dense\(3\) before it"):
