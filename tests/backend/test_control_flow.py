@@ -290,6 +290,16 @@ def test_what_only_a_run_shows_names_the_op(engine):
         K.function([x, lengths], rnn(x, lengths=lengths))(X, [6, 1, 1])
 
 
+def test_an_empty_sequence_takes_no_step(engine, capfd):
+    x = sequences()
+    count, ys = K.scan(lambda i, a: (i + 1, K.debug_print(x[:, i] + a)), 0, x)
+    _, doubled = K.scan(lambda h, a: (h, K.concatenate([a, a])), None, x)
+    found = K.function([x], [count, ys, K.gradients(ys, x), doubled])(X[:, :0])
+    assert [y.shape for y in found] == [(), (3, 0, 2), (3, 0, 2), (6, 0, 2)]
+    assert found[0] == 0
+    assert not capfd.readouterr().out
+
+
 def test_a_side_that_did_not_run_is_not_blamed(engine):
     x, ids = sequences(), K.placeholder((None,), "int64")
     first = K.cond(K.shape(x)[1] > 0, lambda: x[:, 0], lambda: K.sum(x, 1))

@@ -11,6 +11,7 @@ from nnops.engines.tensorflow.checks import with_shape
 from nnops.engines.tensorflow.table import TABLE, Row
 from nnops.graph import Program, Tensor, Variable, constant_value
 from nnops.graph.passes.gradients import translate
+from nnops.graph.primitives.loops import size_sources
 from nnops.graph.primitives.recurrent import with_forward_nodes
 from nnops.graph.spec import covers
 
@@ -60,6 +61,8 @@ def _results(
             attrs["is_taped"] = node in taped
         elif node.primitive == "scatter_add":
             attrs["onto_zeros"] = _is_zeros(node.inputs[0])
+        elif node.primitive == "scan":
+            attrs["sizes"] = size_sources(node)
 
         if isinstance(node, Variable):
             value = read(node)

@@ -8,22 +8,32 @@ import tensorflow as tf
 
 from nnops.engines.tensorflow.checks import checked
 from nnops.graph import Program
-from nnops.graph.primitives.loops import split_inputs
+from nnops.graph.primitives.loops import Source, split_inputs
 
 Run = Callable[[Program, Sequence[tf.Tensor]], list[tf.Tensor]]  # evaluates a body
 
 
 def _scan(
-    run: Run, *inputs: tf.Tensor, body: Program, carries: int, sequences: int, reverse: bool
+    run: Run,
+    *inputs: tf.Tensor,
+    body: Program,
+    carries: int,
+    sequences: int,
+    reverse: bool,
+    sizes: list[list[Source]],
 ) -> list[tf.Tensor]:
     first, stepped, captures = split_inputs(inputs, carries, sequences)
     time = steps = tf.shape(stepped[0])[0]
     if unknown := [tf.shape(x)[0] for x in stepped if x.shape[0] is None and sequences > 1]:
         is_even = tf.stack(unknown) == next((x.shape[0] for x in stepped if x.shape[0]), time)
         time = steps = checked(time, is_even, message="a loop has sequences of different lengths")
-    may_be_empty = not stepped[0].shape[0] and len(body.outputs) > carries
-    if may_be_empty:  # A TensorArray cannot stack nothing, so one step is taken and dropped.
-        steps = tf.maximum(time, 1)
+    # A TensorArray cannot stack nothing, so it gets one entry that is dropped. That is zeros, or
+    # where only the body knows its shape, the result of a step on zeros.
+    may_be_empty = not stepped[0].shape[0] and bool(sizes)
+    tries_a_step = may_be_empty and any(None in result for result in sizes)
+    room = tf.maximum(time, 1) if may_be_empty else time
+    if tries_a_step:
+        steps = room
         stepped = [tf.pad(x, [[0, steps - time], *[[0, 0]] * (x.shape.rank - 1)]) for x in stepped]
     sources = [tf.TensorArray(x.dtype, steps).unstack(x) for x in stepped]
 
@@ -33,18 +43,19 @@ def _scan(
         written = [stack.write(t, y) for stack, y in zip(stacks, found[carries:], strict=True)]
         return i + 1, _carried(body, state, found), written
 
-    stacks = [tf.TensorArray(tf.as_dtype(y.dtype), steps) for y in body.outputs[carries:]]
+    stacks = [tf.TensorArray(tf.as_dtype(y.dtype), room) for y in body.outputs[carries:]]
+    for i, (_, *step) in enumerate(sizes if may_be_empty and not tries_a_step else ()):
+        shape = [tf.shape(inputs[n[0]])[n[1]] if isinstance(n, tuple) else n for n in step]
+        stacks[i] = stacks[i].write(0, tf.zeros(shape, stacks[i].dtype))
     _, last, stacks = tf.while_loop(
         lambda i, *_: i < steps,
         advance,
         (tf.constant(0), list(first), stacks),
         maximum_iterations=steps,
     )
-    results = [stack.stack() for stack in stacks]
-    if not may_be_empty:
-        return [*last, *results]
-    finals = [tf.where(time > 0, new, old) for new, old in zip(last, first, strict=True)]
-    return [*finals, *(y[:time] for y in results)]
+    if tries_a_step:
+        last = [tf.where(time > 0, new, old) for new, old in zip(last, first, strict=True)]
+    return [*last, *(stack.stack()[:time] if may_be_empty else stack.stack() for stack in stacks)]
 
 
 def _while(run: Run, *inputs: tf.Tensor, body: Program) -> list[tf.Tensor]:

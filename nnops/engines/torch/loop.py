@@ -2,22 +2,36 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 
+from nnops.engines.torch.storage import torch_dtype
 from nnops.errors import ShapeError
 from nnops.graph.primitives import control
-from nnops.graph.primitives.loops import split_inputs, step_count
+from nnops.graph.primitives.loops import Source, split_inputs, step_count
 
 Body = Callable[[list[torch.Tensor]], list[torch.Tensor]]
 
 
 def scan(
-    *inputs: torch.Tensor, body: Body, carries: int, sequences: int, reverse: bool
+    *inputs: torch.Tensor,
+    body: Body,
+    carries: int,
+    sequences: int,
+    reverse: bool,
+    sizes: list[list[Source]],
+    dtypes: list[np.dtype],
 ) -> list[torch.Tensor]:
     state, stepped, captures = split_inputs(inputs, carries, sequences)
-    if not step_count([len(x) for x in stepped]):  # A step on zeros shows the results' shapes.
-        found = body([*state, *(x.new_zeros(x.shape[1:]) for x in stepped), *captures])
-        return [*state, *(y.new_empty((0, *y.shape)) for y in found[carries:])]
+    if not step_count([len(x) for x in stepped]):
+        if any(None in result for result in sizes):  # Only a step on zeros shows their shapes.
+            found = body([*state, *(x.new_zeros(x.shape[1:]) for x in stepped), *captures])
+            return [*state, *(y.new_empty((0, *y.shape)) for y in found[carries:])]
+        empty = list(state)
+        for result, dtype in zip(sizes, dtypes, strict=True):
+            shape = [inputs[n[0]].shape[n[1]] if isinstance(n, tuple) else n or 0 for n in result]
+            empty.append(stepped[0].new_empty(shape, dtype=torch_dtype(dtype)))
+        return empty
     way = -1 if reverse else 1
     results: list[list[torch.Tensor]] = []
     for step in list(zip(*map(torch.unbind, stepped), strict=True))[::way]:

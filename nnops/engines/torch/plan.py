@@ -24,6 +24,7 @@ from nnops.engines.torch.windows import taped_pool
 from nnops.errors import ShapeError
 from nnops.graph import PRIMITIVES, Program, Tensor, Variable, constant_value, topological_order
 from nnops.graph.primitives.indexing import check_indices
+from nnops.graph.primitives.loops import size_sources
 from nnops.graph.primitives.recurrent import gradients_and_inputs, with_forward_nodes
 from nnops.graph.program import bodies_of
 from nnops.graph.registry import size_inputs
@@ -251,7 +252,10 @@ class _Builder:
         attrs = dict(node.attrs)
         if node.primitive == "while":
             attrs["carries"] = len(node.parts or ())
-        if node.primitive != "scan":
+        if node.primitive == "scan":
+            attrs["sizes"] = size_sources(node)
+            attrs["dtypes"] = [dtype for _, dtype in (node.parts or ())[attrs["carries"] :]]
+        else:
             self.obstacle = "data decides what runs"
         changing = attrs.get("carries", 0) + attrs.get("sequences", 0)
         captures = node.inputs[changing + (node.primitive == "cond") :]

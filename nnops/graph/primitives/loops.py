@@ -17,6 +17,8 @@ from nnops.graph.tensor import Tensor
 from nnops.graph.traversal import post_order, topological_order
 
 Value = TypeVar("Value")
+# A size: known, or that of a node's input and axis, or `None` if it is neither.
+Source = int | tuple[int, int] | None
 
 # Slower to compute again than to read back. To print again would only confuse.
 _SLOW = {
@@ -38,6 +40,13 @@ def step_count(lengths: Sequence[int]) -> int:
     return lengths[0]
 
 
+def size_sources(scan: Tensor) -> list[list[Source]]:
+    """Where to find the sizes of each stacked result without taking a step."""
+    places = {n: (i, axis) for i, x in enumerate(scan.inputs) for axis, n in enumerate(x.sizes)}
+    results = (scan.parts or ())[scan.attrs["carries"] :]
+    return [[n if isinstance(n, int) else places.get(n) for n in sizes] for sizes, _ in results]
+
+
 class Loop:
     """Builds a scan. Write one step on what `carry` and `step` give, then `close` it.
 
@@ -48,9 +57,8 @@ class Loop:
         self._reverse = reverse
         self.carries: dict[Tensor, Tensor] = {}
         self._sequences: dict[Tensor, Tensor] = {}
-        self.inside: set[Tensor] = (
-            set()
-        )  # what must run at each step, though its inputs do not vary
+        # What must run at each step, though its inputs do not vary.
+        self.inside: set[Tensor] = set()
 
     def carry(self, initial: Tensor) -> Tensor:
         self.carries[inner := make_placeholder(Spec(initial.sizes, initial.dtype))] = initial

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from nnops.graph import Program, Spec, Tensor
-from nnops.graph.primitives.loops import split_inputs
+from nnops.graph.primitives.loops import size_sources, split_inputs
 from nnops.graph.spec import BOOL, INT64
 from nnops.interop.onnx.export.builder import Builder
 
@@ -35,18 +35,13 @@ def _scan(b: Builder, run: Run, node: Tensor, *inputs: str) -> list[str]:
     given = [_COUNTER, _CONDITION, *_specs(body.inputs[:count])]
     graph = b.subgraph(step, given, [_CONDITION, *_specs(body.outputs)])
     found = b.ops("Loop", len(body.outputs), steps, np.True_, *first, body=graph)
-    places = {
-        size: (name, axis)
-        for x, name in zip(node.inputs, inputs, strict=True)
-        for axis, size in enumerate(x.sizes)
-    }
-    for i, (sizes, _) in list(enumerate(node.parts or ()))[count:]:
+    for i, sources in enumerate(size_sources(node), count):
         if reverse:
             found[i] = b.op("Slice", found[i], [-1], [-(2**63)], [0], [-1])
         # After no step at all, a runtime cannot know a result's other sizes.
         shape = [
-            [n] if isinstance(n, int) else b.size(*places.get(n, (found[i], axis)))
-            for axis, n in enumerate(sizes)
+            [n] if isinstance(n, int) else b.size(*(inputs[n[0]], n[1]) if n else (found[i], axis))
+            for axis, n in enumerate(sources)
         ]
         found[i] = b.op("Reshape", found[i], b.op("Concat", *shape, axis=0), allowzero=1)
     return found
