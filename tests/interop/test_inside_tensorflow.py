@@ -20,6 +20,17 @@ def network(**options):
     return N.Sequence([N.LSTM(3, return_sequences=False, **options), N.Dense(2)])
 
 
+def test_attention_and_ctc_export_to_a_saved_model(tmp_path):
+    x = K.placeholder((None, None, 4))
+    scores = N.Attention("additive")(N.MultiHeadAttention(2, causal=True)(x))
+    loss = K.losses.ctc(K.ones((K.shape(x)[0], 1), "int64"), scores, None, None)
+    model = N.Model(x, [scores, loss, K.ctc_greedy_decode(scores)[0]])
+    interop.export_saved_model(model, tmp_path / "model")
+    x = np.random.default_rng(0).normal(size=(3, 5, 4)).astype("float32")
+    for found, wanted in zip(tf.saved_model.load(tmp_path / "model")(x), model(x), strict=True):
+        np.testing.assert_allclose(found, wanted, atol=1e-5, strict=True)
+
+
 def test_saved_models_run_in_a_process_without_nnops(tmp_path):
     model = N.Sequence([network(is_bidirectional=True), lambda x: tf.math.lgamma(x + 3)])
     stream = N.GRU(3, stateful=True)
