@@ -11,7 +11,7 @@ from nnops import backend as K
 from nnops.graph import Tensor
 from nnops.interop.onnx.importer.operators import elementwise
 from nnops.interop.onnx.importer.operators.common import one_of
-from nnops.ops import RNN, GRUCell, LSTMCell, SimpleCell
+from nnops.ops import RNN, GRUCell, LSTMCell, NNOps, SimpleCell
 
 State = list[Tensor]
 
@@ -82,13 +82,14 @@ def over_cell(equations: Equations, weights: Sequence[np.ndarray | None], name: 
         b, later["b_R"] = map(reordered, np.split(B, 2))
     if P is not None:
         later |= {f"peephole_{gate}": p for gate, p in zip("iof", np.split(P, 3), strict=True)}
-    kind = {
+    kinds: dict[str, Callable[..., NNOps]] = {
         "LSTM": functools.partial(LSTMCell, peepholes=P is not None),
         "GRU": functools.partial(GRUCell, reset_after=equations.resets_after),
-        "RNN": functools.partial(SimpleCell),
-    }[equations.op_type]
+        "RNN": SimpleCell,
+    }
     gate, *others = (activation.function for activation in equations.activations)
     functions = (others[0], gate) if others else (gate,)
+    kind = kinds[equations.op_type]
     cell = kind(units, *functions, W_init=reordered(W), R_init=reordered(R), b_init=b)
     rnn = RNN(cell, return_states=True, name=name)
     rnn(K.placeholder((None, None, W.shape[1]), W.dtype))
@@ -110,7 +111,11 @@ class Step:
         return x @ self.W.T if self.B is None else x @ self.W.T + K.split(self.B, 2)[0]
 
     def __call__(self, state: State, x: Tensor) -> tuple[State, Tensor]:
-        steps = {"LSTM": self._lstm, "GRU": self._gru, "RNN": self._simple}
+        steps: dict[str, Callable[..., State]] = {
+            "LSTM": self._lstm,
+            "GRU": self._gru,
+            "RNN": self._simple,
+        }
         state = steps[self.equations.op_type](x, *state)
         return state, state[0]
 
