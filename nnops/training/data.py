@@ -65,10 +65,10 @@ class Arrays:
                 yield tuple([take(chosen) for take in takers])
 
     def fits(self, inputs: Sequence[Tensor]) -> bool:
-        """Whether every batch is known to suit `inputs` as it is."""
+        """Whether every batch is known to suit `inputs`, but for the precision of its floats."""
         return len(inputs) == len(self.columns) and all(
             isinstance(column, np.ndarray)
-            and column.dtype == tensor.dtype
+            and (column.dtype == tensor.dtype or column.dtype.kind == tensor.dtype.kind == "f")
             and tensor.shape[:1] == (None,)
             and compatible(tensor.shape, column.shape)
             for tensor, column in zip(inputs, self.columns, strict=True)

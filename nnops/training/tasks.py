@@ -11,6 +11,7 @@ from nnops.backend.functions import Function
 from nnops.backend.optimizers import EMA
 from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph import Tensor
+from nnops.graph.spec import as_array
 from nnops.training.data import Batch, as_batches
 from nnops.training.results import (
     Results,
@@ -68,7 +69,7 @@ class Task:
             self._twin = func = copy.copy(func)
             func._structure = func.outputs = [*func.outputs, *self.parts]
         self._returns_flat_list = isinstance(func, Function) and func._structure == func.outputs
-        self._run_unchecked: Callable[[list[Any]], list[Any]] | None = None
+        self._run_unchecked: Callable[[Batch], list[Any]] | None = None
 
     def _set_function(self, func: Function) -> None:
         """Run the same graph by another function, such as one with other shards."""
@@ -139,7 +140,8 @@ class Task:
         step = self._twin or self.func
         self._run_unchecked = None
         if type(step) is Function and self.prepare is None and self.source.fits(step.inputs):
-            self._run_unchecked = step._run
+            dtypes = [tensor.dtype for tensor in step.inputs]
+            self._run_unchecked = lambda batch: step._run(list(map(as_array, batch, dtypes)))
 
     def next_batch(self) -> Batch | None:
         assert self._rest is not None
@@ -151,7 +153,7 @@ class Task:
         if self._check_targets is not None:
             self._check_targets(batch)
         if self._run_unchecked is not None:
-            values = returned = self._run_unchecked(list(batch))
+            values = returned = self._run_unchecked(batch)
         else:
             returned = (self._twin or self.func)(*batch)
             values = returned if self._returns_flat_list else output_values(returned)
