@@ -6,7 +6,7 @@ import zipfile
 
 import numpy as np
 import pytest
-from keras_models import MODELS, build, outputs_of
+from keras_models import MODELS, build, flat, outputs_of
 from test_import_keras2_models import assert_outputs, child
 
 import nnops
@@ -64,6 +64,40 @@ def test_a_model_gives_the_outputs_of_keras(name, tmp_path):
         assert_outputs(op(*inputs), expected)
         if name == "nested" and form != "h5":  # which has a copy for each model that uses it
             assert child(op, "shared") in [t.children[0] for t in op.children if t.name == "tower"]
+
+
+def test_grouped_gated_and_windowed_attention(tmp_path):
+    x, grouped = keras.Input((None, 3)), L.GroupQueryAttention
+    masked = L.Masking()(x)
+    layers = [
+        grouped(2, 4, 2),
+        grouped(2, 2, 1, use_gate=True, sliding_window=2, use_bias=False),
+        L.MultiHeadAttention(2, 2, 3, use_gate=True, sliding_window=3),
+    ]
+    outputs = [layer(x, x, use_causal_mask=layer is not layers[1]) for layer in layers]
+    y, scores = grouped(2, 2, 1)(masked, masked, return_attention_scores=True)
+    model = keras.Model(x, [*outputs, scores, L.GlobalAveragePooling1D()(L.Add()([y, masked]))])
+    padded = X * (np.arange(8) < 5)[:, None].astype("float32")
+    expected = flat(model(padded))
+    for form in "live", "keras":
+        assert_outputs(interop.import_model(saved(model, form, tmp_path)[0])(padded), expected)
+
+
+def test_images_of_any_size_are_resized():
+    x = keras.Input((None, None, 2))
+    layers = [
+        *(L.Resizing(5, 4, method) for method in ("nearest", "bilinear", "bicubic", "lanczos3")),
+        L.Resizing(3, 4, "bicubic", antialias=True, crop_to_aspect_ratio=True),
+        L.Resizing(4, 4, pad_to_aspect_ratio=True, fill_value=2.0),
+        *(L.CenterCrop(4, 5), L.UpSampling2D((2, 3), interpolation="bicubic")),
+    ]
+    outputs = [layer(x) for layer in layers]
+    outputs.append(keras.ops.image.resize(x, (3, 2), data_format="channels_first"))
+    model = keras.Model(x, outputs)
+    op = interop.import_model(model)
+    for size in (11, 7), (3, 8):
+        images = np.random.default_rng(0).normal(size=(2, *size, 2)).astype("float32")
+        assert_outputs(op(images), flat(model(images)))
 
 
 @pytest.mark.parametrize("version", ["3.8.0", "3.16.0"])

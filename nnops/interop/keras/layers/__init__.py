@@ -9,6 +9,7 @@ from nnops.interop.keras.layers import (
     merging,
     normalization,
     recurrent,
+    resizing,
     shaping,
 )
 
@@ -21,5 +22,6 @@ __all__ = [
     "merging",
     "normalization",
     "recurrent",
+    "resizing",
     "shaping",
 ]

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from nnops import backend as K
 from nnops import ops
@@ -12,6 +12,7 @@ from nnops.graph.spec import as_axes
 from nnops.interop.keras.layers.activations import hide
 from nnops.interop.keras.layers.base import (
     Layer,
+    PartReader,
     Value,
     as_value,
     as_values,
@@ -104,15 +105,19 @@ class MultiHeadAttention(_Attention):
     output_shape: Annotated[Sizes, bool] | None = None
     attention_axes: Axes | None = None
     softmax_robust_masking: bool = False
-    use_gate: Literal[False] = False
-    sliding_window: None = None
+    use_gate: bool = False
+    sliding_window: Count | None = None
     takes_penalties = True
+    takes_masks_off: ClassVar[bool] = True
+
+    @property
+    def key_heads(self) -> int:
+        return self.num_heads
 
     def variables(self) -> list[str]:
+        uses = named_if(query=True, key=True, gate=self.use_gate, value=True, output=True)
         own = named_if(kernel=True, bias=self.use_bias)
-        return [
-            f"{use}_dense/{name}" for use in ("query", "key", "value", "output") for name in own
-        ]
+        return [f"{use}_dense/{name}" for use in uses for name in own]
 
     def call(
         self,
@@ -128,8 +133,10 @@ class MultiHeadAttention(_Attention):
     ) -> list[Value]:
         query, value = as_value(query), as_value(value)
         key = value if key is None else as_value(key)
-        # Keras takes the query's mask from the query itself, whatever `query_mask` is.
-        masks = [] if query.mask is None else [query.mask[..., None]]
+        # One that takes the masks off uses the query's own, whatever `query_mask` is.
+        is_own = self.takes_masks_off or query_mask is None
+        real = query.mask if is_own else as_value(query_mask).tensor
+        masks = [] if real is None else [real[..., None]]
         for given, owner in (value_mask, value), (key_mask, key):
             if (mask := owner.mask if given is None else as_value(given).tensor) is not None:
                 masks.append(mask[..., None, :])
@@ -140,7 +147,7 @@ class MultiHeadAttention(_Attention):
         inputs = bare[query], bare[key], bare[value], None if mask is None else Value(mask)
         outputs = self.scoped(self._attend, *inputs, *flags)
         outputs[0].mask = query.mask
-        if self.since(3, 8):  # It takes the masks off its inputs, so later layers see none.
+        if self.takes_masks_off and self.since(3, 8):  # Later layers then see none.
             query.mask = key.mask = value.mask = None
         return outputs
 
@@ -157,26 +164,33 @@ class MultiHeadAttention(_Attention):
         axes = as_axes(self.attention_axes or range(1, rank - 1), rank)
         if not axes or not set(axes) <= set(range(1, rank - 1)):
             raise IncompatibleWeightsError(f"it cannot attend to axes {axes} of {rank}")
-        if rank > 3 and (given or with_scores or is_causal):
+        if rank > 3 and (given or with_scores or is_causal or self.sliding_window):
             raise IncompatibleWeightsError("its masks and scores are read for sequences only")
         # Other axes join the batch, and the attended ones become one.
         order = [*(axis for axis in range(rank - 1) if axis not in axes), *axes, rank - 1]
 
-        def heads(use: str, x: Tensor, size: int) -> Tensor:
-            y = self._project(use, x, [x.shape[-1]], [self.num_heads, size])
+        def heads(use: str, x: Tensor, count: int, size: int) -> Tensor:
+            y = self._project(use, x, [x.shape[-1]], [count, size])
             sizes = K.shape(y := K.transpose(y, order))
             rows, steps = math.prod(sizes[: -len(axes) - 1]), math.prod(sizes[-len(axes) - 1 : -1])
-            return K.swapaxes(K.reshape(y, (rows, steps, self.num_heads, size)), 1, 2)
+            y = K.swapaxes(K.reshape(y, (rows, steps, count, size)), 1, 2)
+            return y if count == self.num_heads else K.repeat(y, self.num_heads // count, axis=1)
 
-        q, k = heads("query", query.tensor, self.key_dim), heads("key", key.tensor, self.key_dim)
-        v = heads("value", value.tensor, value_dim)
+        q = heads("query", query.tensor, self.num_heads, self.key_dim)
+        k = heads("key", key.tensor, self.key_heads, self.key_dim)
+        v = heads("value", value.tensor, self.key_heads, value_dim)
         masks = [] if given is None else [given.tensor]
+        if self.sliding_window:
+            distances = abs(K.arange(K.shape(q)[2])[:, None] - K.arange(K.shape(k)[2]))
+            masks.append(distances[None] < self.sliding_window)
         mask = _all_of([*masks, _causal(K.shape(q)[2], K.shape(k)[2])] if is_causal else masks)
         weights = self._weights(q, k, mask, with_scores)
         y = self.dropped(weights) @ v
-        if given is None and (query is key or not is_causal):
+        if not masks and (query is key or not is_causal):
             fused = K.attention(q, k, v, causal=is_causal)
             y = K.in_training(y, fused) if self.dropout else fused
+        if self.use_gate:
+            y = y * K.sigmoid(heads("gate", query.tensor, self.num_heads, value_dim))
 
         outer = [K.shape(query.tensor)[axis] for axis in order[:-1]]
         y = K.reshape(K.swapaxes(y, 1, 2), (*outer, self.num_heads * value_dim))
@@ -206,3 +220,22 @@ class MultiHeadAttention(_Attention):
             return ops.Dense(W.shape[1], W, b, name=use, **self.regularizers())
 
         return self.run(self.once(use, make), x)
+
+
+@converts("GroupedQueryAttention GroupQueryAttention")
+class GroupedQueryAttention(MultiHeadAttention):
+    head_dim: Count
+    num_query_heads: Count
+    num_key_value_heads: Count
+    num_heads: Count = 1  # These two come from the three above.
+    key_dim: Count = 1
+    takes_masks_off = False
+
+    @property
+    def key_heads(self) -> int:
+        return self.num_key_value_heads
+
+    def read(self, reader: PartReader) -> None:
+        self.num_heads, self.key_dim = self.num_query_heads, self.head_dim
+        if self.num_heads % self.key_heads:
+            reader.refuse(self.site, "num_query_heads is no multiple of num_key_value_heads")

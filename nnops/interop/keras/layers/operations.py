@@ -12,7 +12,7 @@ from nnops.graph import Tensor, as_tensor
 from nnops.graph.spec import as_axis
 from nnops.graph.traversal import leaves, map_leaves
 from nnops.interop.keras.config import Config, snake_case
-from nnops.interop.keras.layers import functions
+from nnops.interop.keras.layers import functions, resizing
 from nnops.interop.keras.layers.base import Layer, Value
 from nnops.interop.keras.settings import dtype_name
 
@@ -206,6 +206,7 @@ _KERAS_3: dict[str, Function] = {
     "split": _split,
     "normalize": _normalize,
     "average": lambda x, axis=None: K.mean(x, axis),
+    "resize": resizing.resize,
     "ravel": lambda x: K.flatten(x),
 }
 _REDUCTIONS = "sum prod mean std max min any all logsumexp"
@@ -243,6 +244,7 @@ TENSORFLOW: dict[str, Function] = {
     "concat": _concatenate,
     "split": _split_by_sizes,
     "reverse": K.flip,
+    "resize": resizing.resize,
     "gather": lambda x, indices, axis=None: K.take(x, indices, axis or 0),
     "range": _range,
     "zeros": K.zeros,
@@ -250,7 +252,7 @@ TENSORFLOW: dict[str, Function] = {
     "fill": lambda dims, value: K.full(dims, value),
     "sequence_mask": lambda x, maxlen, dtype="bool": K.cast(K.sequence_mask(x, maxlen), dtype),
 }
-_SCOPES = ("", "math", "nn", "linalg", "__operators__", "compat.v1", "compat.v1.nn")
+_SCOPES = ("", "math", "nn", "linalg", "image", "__operators__", "compat.v1", "compat.v1.nn")
 # Other names of arguments, by the name that the functions above give them.
 _ALIASES = {
     other: name
@@ -269,13 +271,14 @@ _ALIASES = {
         "keepdims": "keep_dims",
         "axis": "dim",
         "equation": "subscripts",
+        "interpolation": "method",
     }.items()
     for other in others.split()
 }
 _WITHOUT_EFFECT = ("name", "optimize", "validate_indices", "a_is_sparse", "b_is_sparse")
 # Arguments that are known only while they are off.
 _OPTIONAL = (
-    *("sparse", "ragged", "conjugate", "batch_dims", "exclusive"),
+    *("sparse", "ragged", "conjugate", "batch_dims", "exclusive", "preserve_aspect_ratio"),
     *("adjoint_a", "adjoint_b", "grad_a", "grad_b"),
 )
 

@@ -1,4 +1,4 @@
-"""Layers that rearrange, pad, crop and stretch their input."""
+"""Layers that rearrange, pad and crop their input."""
 
 from typing import Annotated, Literal
 
@@ -7,7 +7,7 @@ from nnops import ops
 from nnops.backend.windows import resize_ends
 from nnops.graph import Tensor
 from nnops.interop.keras.layers.base import OneOp, Spatial, converts, expect_rank
-from nnops.interop.keras.settings import Count, DataFormat, Sizes, Width
+from nnops.interop.keras.settings import Count, DataFormat, Width
 from nnops.ops import NNOps
 
 Pair = Annotated[list[Width], lambda pair: len(pair) == 2]
@@ -82,13 +82,3 @@ class Cropping(_Bordering):
 
     def make(self, x: Tensor) -> NNOps:
         return self.resizing(self.cropping, -1)
-
-
-@converts("UpSampling1D UpSampling2D")
-class UpSampling(Spatial):
-    size: Sizes = 2
-    interpolation: Literal["nearest", "bilinear"] = "nearest"
-
-    def make(self, x: Tensor) -> NNOps:
-        mode = self.interpolation.removeprefix("bi")
-        return ops.Upsample(self.per_axis(self.size), mode, name=self.site.name)
