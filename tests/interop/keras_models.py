@@ -122,6 +122,7 @@ def images(keras):
         *(L.Cropping2D(((0, 1), (2, 1))), L.Cropping2D(1, **first)),
         *(L.UpSampling2D((2, 3)), L.UpSampling2D(interpolation="bilinear")),
         *(L.UpSampling2D(**first), L.TimeDistributed(L.Conv1D(2, 3))),
+        *(L.Resizing(3, 4, crop_to_aspect_ratio=True), L.CenterCrop(4, 3), L.RandomFlip()),
     ]
     return keras.Model(x, [layer(x) for layer in layers])
 
@@ -191,7 +192,10 @@ def masks(keras):
         outputs += [shown(merge()([a, b])), shown(merge()([bare, a]))]
     outputs += [shown(L.Concatenate(1)([a, b])), L.GlobalMaxPooling1D()(b)]
     outputs += [L.LSTM(2, return_state=True)(b), L.Bidirectional(L.LSTM(2))(a)]
-    outputs.append(L.GRU(2)(bare, mask=keras_ops(keras).not_equal(ids, 0)))
+    real, state = keras_ops(keras).not_equal(ids, 0), L.Dense(2)(L.GlobalMaxPooling1D()(bare))
+    outputs.append(L.GRU(2)(bare, mask=real, initial_state=state))
+    outputs += [shown(L.GRU(2, **steps)(a, initial_state=state))]
+    outputs.append(L.Bidirectional(L.SimpleRNN(2))(a, initial_state=[state, state]))
     return keras.Model([ids, frames], flat(outputs))
 
 
@@ -277,6 +281,7 @@ def operations(keras):
     outputs += [o.pad(x, [[0, 0], [1, 2], [0, 0]])]
     outputs += [o.squeeze(x[:, :, :1], axis=2), o.unstack(x, axis=2)[2], o.nn.leaky_relu(x, 0.1)]
     outputs += [o.nn.gelu(x, approximate=True), o.nn.softmax(x), o.nn.relu(x), o.zeros_like(x)]
+    outputs += [o.nn.depth_to_space(o.tile(o.stack([x, y], axis=1), [1, 1, 1, 2]), 2)]
     if is_keras3(keras):
         outputs += [o.mean(x, axis=1), o.sum(x, [1, 2], True), o.max(x, -1), o.std(x, 1)]
         outputs += [o.concatenate([x, y], axis=1), o.clip(x, -1, 1), o.normalize(x), o.flip(x, 1)]
@@ -291,4 +296,6 @@ def operations(keras):
         outputs += [o.reshape(x, (batch, time * 2, 2)), x[:, : time - 1], o.reverse(x, [1])]
         outputs += [x + o.cast(o.range(time), "float32")[:, None], o.gather(x, [2, 0], axis=2)]
         outputs += [o.reshape(y, o.shape(x)), o.norm(x, axis=-1), o.one_hot(o.argmax(x, 2), 4)]
+        outputs += [o.nn.bias_add(x, row), o.nn.bias_add(x[:, :2], row[:2], data_format="NCW")]
+        outputs += [o.image.resize(x[..., None], (time * 2, 3), method="nearest")]
     return keras.Model(x, outputs)

@@ -18,6 +18,8 @@ from nnops.errors import ArgumentError
 
 h5py = pytest.importorskip("h5py")
 
+pytestmark = pytest.mark.filterwarnings("ignore:(?s).*passes images")
+
 DATA = Path(__file__).parents[1] / "data"
 VALUES = np.load(DATA / "keras2" / "values.npz")
 
@@ -46,6 +48,11 @@ def assert_outputs(actual, expected):
         np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4, err_msg=f"output {position}")
 
 
+def computed(model, *inputs):
+    """What `model(*inputs)` gives, without the traces that make a call fit other shapes."""
+    return K.function(flat(model.inputs), flat(model.outputs))(*inputs)
+
+
 def child(op, *names):
     for name in names:
         (op,) = [inner for inner in op.children if inner.name == name]
@@ -55,7 +62,7 @@ def child(op, *names):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_gives_the_outputs_of_keras_and_keeps_its_bits_in_a_file(name):
     model, inputs = imported(name), values(name, "in")
-    outputs = flat(model(*inputs))
+    outputs = computed(model, *inputs)
     assert_outputs(outputs, values(name, "out"))
     for a, b in zip(flat(N.deserialize(N.serialize(model))(*inputs)), outputs, strict=True):
         np.testing.assert_array_equal(a, b)

@@ -7,10 +7,11 @@ import zipfile
 import numpy as np
 import pytest
 from keras_models import MODELS, build, flat, outputs_of
-from test_import_keras2_models import assert_outputs, child
+from test_import_keras2_models import assert_outputs, child, computed
 
 import nnops
 from nnops import IncompatibleWeightsError, interop
+from nnops import backend as K
 from nnops import nnet as N
 from nnops.interop.keras.reference import run_keras
 
@@ -18,7 +19,7 @@ keras = pytest.importorskip("keras")
 pytest.importorskip("h5py")
 L = keras.layers
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*destroy the mask")
+pytestmark = pytest.mark.filterwarnings("ignore:.*destroy the mask", "ignore:(?s).*passes images")
 
 X = np.random.default_rng(0).normal(size=(2, 8, 3)).astype("float32")
 
@@ -61,7 +62,7 @@ def test_a_model_gives_the_outputs_of_keras(name, tmp_path):
     for form in FORMS.get(name, ["keras"]):
         source, weights = saved(model, form, tmp_path)
         op = interop.import_model(source, weights=weights)
-        assert_outputs(op(*inputs), expected)
+        assert_outputs(computed(op, *inputs), expected)
         if name == "nested" and form != "h5":  # which has a copy for each model that uses it
             assert child(op, "shared") in [t.children[0] for t in op.children if t.name == "tower"]
 
@@ -80,7 +81,8 @@ def test_grouped_gated_and_windowed_attention(tmp_path):
     padded = X * (np.arange(8) < 5)[:, None].astype("float32")
     expected = flat(model(padded))
     for form in "live", "keras":
-        assert_outputs(interop.import_model(saved(model, form, tmp_path)[0])(padded), expected)
+        op = interop.import_model(saved(model, form, tmp_path)[0])
+        assert_outputs(computed(op, padded), expected)
 
 
 def test_images_of_any_size_are_resized():
@@ -95,9 +97,10 @@ def test_images_of_any_size_are_resized():
     outputs.append(keras.ops.image.resize(x, (3, 2), data_format="channels_first"))
     model = keras.Model(x, outputs)
     op = interop.import_model(model)
+    run = K.function([op.inputs], op.outputs)
     for size in (11, 7), (3, 8):
         images = np.random.default_rng(0).normal(size=(2, *size, 2)).astype("float32")
-        assert_outputs(op(images), flat(model(images)))
+        assert_outputs(run(images), flat(model(images)))
 
 
 @pytest.mark.parametrize("version", ["3.8.0", "3.16.0"])
@@ -163,6 +166,12 @@ def test_a_live_layer_imports_once_it_is_built():
         interop.import_model(dense)
     expected = np.asarray(dense(X))
     assert_outputs(interop.import_model(dense)(X), [expected])
+
+
+def test_an_activation_may_be_one_of_tensorflow(tmp_path):
+    softmax = pytest.importorskip("tensorflow").nn.softmax
+    model = keras.Sequential([keras.Input((8, 3)), L.Dense(2, softmax)])
+    assert_outputs(interop.import_model(saved(model, "keras", tmp_path)[0])(X), flat(model(X)))
 
 
 def test_users_code_and_quantized_layers_are_refused():

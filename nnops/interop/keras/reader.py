@@ -167,6 +167,8 @@ class Reader:
 
     def _activation(self, site: Site, key: str, value: Any) -> Callable[[Tensor], Tensor]:
         found: Callable[[Tensor], Tensor] | None = None
+        if isinstance(value, dict) and str(value.get("module")).startswith("tensorflow."):
+            value = value["config"] if value.get("class_name") == "function" else value
         if isinstance(value, dict) and isinstance(value.get("config"), dict):
             inner = self.layer(value, site.place.attribute(key))
             found = inner.compute if isinstance(inner, Function) else None

@@ -123,6 +123,7 @@ class Layer(_Declared):
         self.arrays: dict[str, LazyArray] = {}
         self.parts: list[Layer] = []
         self.training: bool | None = None  # what the present call pins
+        self.is_mask_passed = False  # whether it has `mask=`, and not just its input's mask
         self._made: dict[object, Any] = {}
 
     def read(self, reader: PartReader) -> None:

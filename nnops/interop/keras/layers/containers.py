@@ -32,6 +32,7 @@ def invoke(layer: Layer, args: list[Any], kwargs: Config) -> Any:
         if not isinstance(layer, Operation):
             kwargs = _given(kwargs)
             layer.training = kwargs.pop("training", None)
+            layer.is_mask_passed = "mask" in kwargs
             if (masks := kwargs.pop("mask", None)) is not None:
                 args = [_with_masks(args[0], masks), *args[1:]]
         outputs = layer.call(*args, **kwargs)

@@ -135,7 +135,7 @@ class Augmentation(Layer):
 
     ignored = (
         "mode seed factor height_factor width_factor fill_mode fill_value interpolation "
-        "value_range data_format bounding_box_format"
+        "value_range data_format bounding_box_format rng_type force_generator"
     )
 
     def read(self, reader: PartReader) -> None:

@@ -151,6 +151,22 @@ def _range(start: Any, limit: Any = None, delta: int = 1, dtype: Any = None) -> 
     return K.arange(start, limit, delta, dtype)
 
 
+def _bias_add(x: Tensor, bias: Any, data_format: str = "NHWC") -> Tensor:
+    if data_format.startswith("NC"):
+        return K.moveaxis(K.add(K.moveaxis(x, 1, -1), bias), -1, 1)
+    return K.add(x, bias)
+
+
+def _depth_to_space(x: Tensor, block_size: int, data_format: str = "NHWC") -> Tensor:
+    if data_format not in ("NHWC", "channels_last"):
+        raise IncompatibleWeightsError(f"data_format={data_format!r} is not supported")
+    (rows, height, width, depth), n = K.shape(x), block_size
+    if n < 1:
+        raise IncompatibleWeightsError(f"its block_size must be positive, got {n}")
+    blocks = K.reshape(x, (rows, height, width, n, n, depth // n**2))
+    return K.reshape(K.swapaxes(blocks, 2, 3), (rows, height * n, width * n, depth // n**2))
+
+
 def _softmax_along(function: Function) -> Function:
     return lambda x, axis=-1: function(x, -1 if axis is None else axis)
 
@@ -190,6 +206,7 @@ _SHARED: dict[str, Function] = {
     "unstack": _unstack,
     "pad": _pad,
     "one_hot": _one_hot,
+    "depth_to_space": _depth_to_space,
 }
 _KERAS_3: dict[str, Function] = {
     **_SHARED,
@@ -238,6 +255,7 @@ TENSORFLOW: dict[str, Function] = {
     "l2_normalize": lambda x, axis=None, epsilon=1e-12: K.l2_normalize(x, axis, epsilon),
     "norm": lambda x, ord=2, axis=None, keepdims=False: K.norm(x, ord, axis, keepdims),
     "matmul": _matmul,
+    "bias_add": _bias_add,
     "getitem": _getitem,
     "shape": lambda x, dtype=None: _Shape(K.shape(x)),
     "size": lambda x, dtype=None: math.prod(K.shape(x)),

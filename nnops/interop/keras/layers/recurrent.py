@@ -140,12 +140,14 @@ class _Recurrent(Layer):
 
     def call(self, inputs: Any, initial_state: Any = None) -> list[Value]:
         sequence, states = _with_states(inputs, initial_state)
+        arguments = sequence, states, _obeys_mask(self, states)
         if len(self.cell_layers()) > 1:
-            return self.scoped(self.over_steps, sequence, states)
-        return self.over_steps(sequence, states)
+            return self.scoped(self.over_steps, *arguments)
+        return self.over_steps(*arguments)
 
-    def over_steps(self, sequence: Value, states: list[Value]) -> list[Value]:
-        x, mask, cells = self.floats(sequence), sequence.mask, self.cell_layers()
+    def over_steps(self, sequence: Value, states: list[Value], obeys_mask: bool) -> list[Value]:
+        x, cells = self.floats(sequence), self.cell_layers()
+        mask = sequence.mask if obeys_mask else None
         expect_rank(x, 3)
         self._check_states(states)
         if mask is not None:
@@ -252,20 +254,26 @@ class Bidirectional(Layer):
                 way.zero_output_for_mask = way.return_sequences
 
     def call(self, inputs: Any, initial_state: Any = None) -> list[Value]:
-        return self.scoped(self._both_ways, *_with_states(inputs, initial_state))
+        sequence, states = _with_states(inputs, initial_state)
+        return self.scoped(self._both_ways, sequence, states, _obeys_mask(self, states))
 
-    def _both_ways(self, sequence: Value, states: list[Value]) -> list[Value]:
+    def _both_ways(self, sequence: Value, states: list[Value], obeys_mask: bool) -> list[Value]:
         forward, backward = self.parts
         if not isinstance(forward, _Recurrent) or not isinstance(backward, _Recurrent):
             raise IncompatibleWeightsError("what it wraps is not a recurrent layer")
         half = len(states) // 2
-        ahead, *ahead_states = forward.over_steps(sequence, states[:half])
-        behind, *behind_states = backward.over_steps(sequence, states[half:])
+        ahead, *ahead_states = forward.over_steps(sequence, states[:half], obeys_mask)
+        behind, *behind_states = backward.over_steps(sequence, states[half:], obeys_mask)
         pair = [ahead.tensor, behind.tensor]
         if forward.return_sequences:
             pair[1] = K.flip(pair[1], 0 if forward.time_major else 1)
         merged = leaves(merge(pair, checked_merge(self.merge_mode, "merge_mode")))
         return [*(Value(y, ahead.mask) for y in merged), *ahead_states, *behind_states]
+
+
+def _obeys_mask(layer: Layer, states: list[Value]) -> bool:
+    """Keras 3 fills in `mask=` only for a call with one tensor, so not beside an initial state."""
+    return not (layer.is_keras3 and states) or layer.is_mask_passed
 
 
 def _with_states(inputs: Any, initial_state: Any) -> tuple[Value, list[Value]]:

@@ -96,6 +96,8 @@ def resize(
     x = K.moveaxis(images, 1, -1) if data_format == "channels_first" else images
     x = x if interpolation == "nearest" or x.dtype.kind == "f" else K.cast(x, "float32")
     size = [size[0], size[1]]
+    if not all(isinstance(count, Tensor) or conforms(count, Count) for count in size):
+        raise IncompatibleWeightsError(f"it needs a positive height and width, got {size}")
     if pad_to_aspect_ratio:
         x = _padded_to_aspect_of(x, size, fill_value)
     kept = _with_aspect_of(x, size) if crop_to_aspect_ratio else K.shape(x)[1:3]
@@ -143,8 +145,8 @@ class Resizing(Spatial):
 
     def make(self, x: Tensor) -> NNOps:
         how = (self.height, self.width), self.interpolation, self.antialias
-        fit = self.crop_to_aspect_ratio, self.pad_to_aspect_ratio, self.fill_mode, self.fill_value
-        return self.function(lambda x: resize(x, *how, *fit))
+        crops, pads, fill = self.crop_to_aspect_ratio, self.pad_to_aspect_ratio, self.fill_value
+        return self.function(lambda x: resize(x, *how, crops, pads, fill_value=fill))
 
 
 @converts("CenterCrop")
