@@ -5,6 +5,7 @@ from unittest import mock
 
 import loop_scenarios
 import step_scenarios
+from support import randn
 
 import nnops
 from nnops import nnet as N
@@ -34,10 +35,10 @@ def noisy(rank, name, *callbacks, **options):
     """An LSTM with dropout and batch norm. Its last batch has one row, so two shards are empty."""
     nnops.configure(engine="exact")
     try:
-        loop, model = loop_scenarios.build(rank, noisy=True, **options)
+        loop, model = loop_scenarios.build(rank, **{"noisy": True, **options})
         started = []
         start = T.LambdaCallback(task_start=lambda t: started.append(t.step), task_name="train")
-        loop.set_callbacks([T.CheckpointEpoch(freq=T.Timer(batch=2)), start, *callbacks])
+        loop.set_callbacks([start, *callbacks])
         loop.set_checkpoint(f"saved/{name}", model).run(resume=True)
     finally:
         nnops.configure(engine="auto")
@@ -48,9 +49,25 @@ def noisy(rank, name, *callbacks, **options):
     return {**loop_scenarios.outcome(loop, model), "started": started[0], "file": file}
 
 
+def plain(rank, name, **options):
+    """One dense layer, which compiles quickly."""
+    return noisy(rank, name, noisy=False, **options)
+
+
+def fit(rank):
+    """On rows of unequal length. The AUC cannot improve, since all validation rows are alike."""
+    nnops.configure(seed=1 + rank)
+    x, y = [randn(1 + i % 4, 2, seed=i) for i in range(11)], [i % 2 for i in range(11)]
+    model = N.Sequence([N.Dropout(0.3), N.GlobalPool(), N.Dense(1)])
+    scoring = {"loss": "cross_entropy", "metrics": "auc", "valid": (x[3:4] * 4, y[:4])}
+    workers = {"engine": "exact", "distributed": True, "shards": RUN_SHARDS}
+    loop = T.fit(model, x, y, **scoring, **workers, batch_size=5, epochs=9, patience=1, verbose=0)
+    return loop_scenarios.outcome(loop, model)
+
+
 def refusal(rank, name, **options):
     try:
-        return noisy(rank, name, **options)
+        return plain(rank, name, **options)
     except nnops.ArgumentError as error:
         return str(error)
 
@@ -71,5 +88,6 @@ def run_all(cluster):
     return {
         "steps": {name: step(cluster, name) for name in STEPS},
         "run": noisy(cluster.rank, "unbroken", shards=RUN_SHARDS),
+        "fit": fit(cluster.rank),
         "traffic": [traffic(cluster, cluster.size * n) for n in (1, 3)],
     }

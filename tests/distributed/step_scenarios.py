@@ -221,18 +221,20 @@ def run(build, split=lambda function: function, seed=1):
         if seed == 1:  # Compiling early, on the chief alone, must not put it out of step.
             assert step.implementation
         outputs = [step(*batch) for batch in batches]
-        program = step._program_to_run()
     return {
         "outputs": outputs,
         "values": [K.get_value(variable) for variable in whole.program().variables],
         "warnings": {str(w.message) for w in caught if w.category is nnops.FallbackWarning},
         "implementation": step.implementation,
-        "all_reduces": [
-            [tuple(part.shape) for part in node.inputs]
-            for node in program.nodes
-            if node.primitive == "all_reduce"
-        ],
     }
+
+
+def all_reduces(cluster, build):
+    """The shapes that each all-reduce of a step carries."""
+    with warnings.catch_warnings(action="ignore", category=nnops.FallbackWarning):
+        program = cluster.function(build()[0])._program_to_run()
+    nodes = [node for node in program.nodes if node.primitive == "all_reduce"]
+    return [[tuple(part.shape) for part in node.inputs] for node in nodes]
 
 
 def run_all(cluster):

@@ -55,7 +55,7 @@ def trio(tmp_path_factory):
     (folder / "worker0").mkdir()
     with chdir(folder / "worker0"):
         for name, shards in (("two", 2), ("whole", None)):
-            shard_scenarios.noisy(0, name, epochs=0, shards=shards)
+            shard_scenarios.plain(0, name, epochs=0, shards=shards)
     with workers([*SCRIPT, "three_then_two"], folder, 3) as started:
         for worker in started:
             worker.wait()
@@ -110,9 +110,10 @@ def test_only_mixing_rows_makes_workers_repeat_work(results):
 
 
 def test_all_gradients_share_one_all_reduce(results):
-    *sums, gradients = results[0]["steps"]["tensorflow_functions"]["all_reduces"]
+    foreign, recurrent = results[0]["all_reduces"]
+    *sums, gradients = foreign
     assert gradients == [(4, 3), (3,)] and not any((4, 3) in shapes for shapes in sums)
-    *others, gradients = results[0]["steps"]["ragged_lstm"]["all_reduces"]
+    *others, gradients = recurrent
     assert len(gradients) == 64 + 1 + 12 + 2  # the LSTM's, its learned state, the GRU's, Dense's
     assert sorted(others, key=len) == [[()], [(), (None, 3)]]  # the count; the loss and logits
 
@@ -234,6 +235,13 @@ def test_one_two_and_three_workers_write_the_same_file(sharded, tmp_path):
     assert sharded[0]["run"]["file"] == sharded[2]["run"]["file"] == alone["file"]
     for found in sharded:
         assert_equal_bits({**found["run"], "file": 0}, {**alone, "file": 0})
+
+
+def test_fit_has_the_same_bits_on_one_two_and_three_workers(sharded):
+    alone = shard_scenarios.fit(0)
+    assert (alone["why"], alone["step"]) == ("early", 6)
+    for found in sharded:
+        assert_equal_bits(found["fit"], alone)
 
 
 def test_a_run_that_loses_a_worker_goes_on_with_fewer(trio, results, sharded, tmp_path):

@@ -11,7 +11,7 @@ import numpy as np
 import shard_scenarios
 import step_scenarios
 
-from nnops.training import join_cluster
+from nnops.training import MainLoop, join_cluster
 
 TIMEOUT = 10
 
@@ -25,6 +25,10 @@ def everything():
     rank = cluster.rank
     report(
         steps=step_scenarios.run_all(cluster),
+        all_reduces=[
+            step_scenarios.all_reduces(cluster, build)
+            for build in (step_scenarios.tensorflow_functions, step_scenarios.ragged_lstm)
+        ],
         loops={name: run(rank) for name, run in loop_scenarios.SCENARIOS.items()},
         noisy=loop_scenarios.noisy(rank),
         drift=loop_scenarios.drift(rank),
@@ -48,7 +52,9 @@ def three_then_two():
     def die_in_the_next_sum(_):
         cluster._channel.team.sum_in_order = lambda _: os.kill(os.getpid(), signal.SIGKILL)
 
-    shard_scenarios.noisy(rank, "killed", loop_scenarios.at_step(8, die_in_the_next_sum, rank == 2))
+    save = loop_scenarios.at_step(8, MainLoop.save)
+    die = loop_scenarios.at_step(8, die_in_the_next_sum, rank == 2)
+    shard_scenarios.noisy(rank, "killed", save, die)
 
 
 def killed():
