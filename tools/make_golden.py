@@ -128,6 +128,11 @@ def _graph() -> bytes:
     return _with_input(N.Model([a, b], (K.dropout(a) + b, N.Dense(2)(b))), [ROWS, -ROWS])
 
 
+def _named_keys() -> bytes:
+    x = K.placeholder((None, 3))
+    return _with_input(N.Model(x, N.Dense(2, name="head")(x), keys_by_name=True), ROWS)
+
+
 def _optimizers() -> bytes:
     op, module = N.Dense(2, W_regularizer=K.regularizers.l2()), K.optimizers
     loss = K.sum(K.square(op(K.constant(ROWS))))
@@ -188,6 +193,7 @@ def _makers() -> Iterator[tuple[str, Callable[[], bytes]]]:
     yield "sequence_primitives", lambda: _with_input(SequencePrimitives(), ROWS.reshape(4, 3, 2))
     yield "loops", lambda: _with_input(Looping(), ROWS.reshape(4, 3, 2))
     yield "model_by_mode", _graph
+    yield "model_keys_by_name", _named_keys
     yield "optimizers", _optimizers
     yield "optimizer_options", _optimizer_options
     yield "checkpoint", _checkpoint

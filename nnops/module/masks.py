@@ -10,6 +10,7 @@ from typing import Any
 
 from nnops import backend as K
 from nnops.backend.rnn import checked_lengths
+from nnops.backend.shapes import with_sizes
 from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph import Spec, Tensor, apply, as_tensor, make_placeholder
 from nnops.graph.mode import Caller
@@ -62,11 +63,8 @@ def checked_mask(mask: Any, x: Tensor, axes: tuple[int, ...] = (0, 1)) -> Tensor
             f"{x.shape}, got {real.shape}"
         )
     real = real if real.dtype == BOOL else K.not_equal(real, 0)
-    batch, time = (K.shape(x)[axis] for axis in axes)
     if real.sizes != tuple(x.sizes[axis] for axis in axes):
-        # An unknown size must not broadcast. Each reshape checks one of them when it runs.
-        # The transposes keep TensorFlow from joining the two.
-        real = K.reshape(K.reshape(real.T, (K.shape(real)[1], batch)).T, (batch, time))
+        real = with_sizes(real, dict(enumerate(K.shape(x)[axis] for axis in axes)))
     return marked(real, ()) if masks_of(real) else real
 
 
