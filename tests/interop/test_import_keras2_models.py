@@ -89,6 +89,8 @@ def test_layers_are_named_ops_and_the_frozen_ones_stay_frozen(capsys):
     assert [type(op) for op in inner.children] == [N.Dense, N.BatchNorm, N.Dense]
     assert [op.trainable for op in inner.children] == [False, True, True]
     assert isinstance(child(model, "tower", "bidirectional", "backward_gru"), N.GRU)
+    assert "tower/inner/dense/W" in N.state_dict(model)
+    assert "einsum_dense/kernel" in N.state_dict(imported("core"))
     assert "Dense (frozen)" in model.summary()
 
 

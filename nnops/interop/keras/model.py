@@ -51,9 +51,8 @@ def import_keras(
         values = list(map(Value, inputs))
         results = root.forward(*values) if isinstance(root, Graph) else invoke(root, values, {})
     outputs = [value.tensor for value in leaves(results)]
-    model = Model(
-        inputs if inputs[1:] else inputs[0], outputs if outputs[1:] else outputs[0], root.site.name
-    )
+    ends = [tensors if tensors[1:] else tensors[0] for tensors in (inputs, outputs)]
+    model = Model(ends[0], ends[1], root.site.name, keys_by_name=True)
     if root.site.place.frozen:
         model.trainable = False
     if reader.notes:

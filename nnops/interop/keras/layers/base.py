@@ -166,8 +166,8 @@ class Layer(_Declared):
 
     def variable(self, name: str, role: type[K.role.Role], *shape: int | None) -> Tensor:
         """A weight as a parameter, for layers that no op stands for."""
-        dtype, label = self.site.dtype, f"{self.site.name}/{name}"
-        return self.once(name, lambda: K.variable(self.weight(name, *shape), dtype, label, role))
+        dtype = self.site.dtype
+        return self.once(name, lambda: K.variable(self.weight(name, *shape), dtype, name, role))
 
     def regularizers(self, W: str = "kernel", b: str = "bias") -> dict[str, Any]:
         """An op's keywords for the penalties on these two weights, and on the output."""
@@ -227,7 +227,7 @@ class Layer(_Declared):
         self.training = pinned
         ends = [tensors if tensors[1:] else tensors[0] for tensors in (inputs, _tensors(outputs))]
         kept = [twin.mask is not None for twin in twins.values()]
-        model = Model(ends[0], ends[1], self.site.name)
+        model = Model(ends[0], ends[1], self.site.name, keys_by_name=True)
         return _Scope(model, outputs, kept, self.site.source.calls - before)
 
 

@@ -47,7 +47,7 @@ class Dense(OneOp):
 
 
 @converts("EinsumDense")
-class EinsumDense(OneOp):
+class EinsumDense(Layer):
     equation: str
     activation: Activation = K.linear
     bias_axes: str | None = None
@@ -56,11 +56,13 @@ class EinsumDense(OneOp):
     def variables(self) -> list[str]:
         return named_if(kernel=True, bias=self.bias_axes)
 
-    def make(self, x: Tensor) -> NNOps:
+    def call(self, inputs: Value) -> Value:
+        return self.scoped(self._project, Value(self.floats(inputs)))
+
+    def _project(self, x: Value) -> Value:
         roles = {"kernel": K.role.Weight, "bias": K.role.Bias}
         kernel, *bias = (self.variable(n, roles[n], *self.arrays[n].shape) for n in self.arrays)
-        equation, activation = self.equation, self.activation
-        return self.function(lambda x: activation(sum(bias, K.einsum(equation, x, kernel))))
+        return Value(self.activation(sum(bias, K.einsum(self.equation, x.tensor, kernel))))
 
 
 @converts("Embedding")
