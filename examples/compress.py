@@ -1,6 +1,7 @@
 """Compress a file with an LSTM that learns as it reads.
 
     python examples/compress.py pack README.md readme.lstm
+    NNOPS=gpu python examples/compress.py pack README.md same.lstm
     NNOPS=threads=1 NNOPS_ISA=generic python examples/compress.py unpack readme.lstm readme.md
 
 The model gives each next byte a probability, and an arithmetic coder spends fewer bits on likelier
@@ -58,7 +59,7 @@ class Matches:
 
 def build() -> tuple[K.Function, K.Function]:
     """`predict(clues, h, c)` gives the bytes' counts and the next state. `learn` takes a step."""
-    nnops.configure(engine="exact", device="cpu", floatX="float32", seed=0)
+    nnops.configure(engine="exact", floatX="float32", seed=0)
     clues = K.placeholder((PARTS, None, 1 + len(CONTEXTS)), "int64")  # the last byte, the guesses
     h, c = K.placeholder((1, PARTS, UNITS)), K.placeholder((1, PARTS, UNITS))
     guesses = clues[..., 1:]
@@ -195,10 +196,10 @@ def main() -> None:
             file.write(result)
     except (OSError, ValueError) as error:
         sys.exit(f"cannot {options.command} {options.source}: {error}")
-    print(
-        f"{len(given):,} bytes became {len(result):,} in {time.perf_counter() - start:.1f} s "
-        f"({kernels.instruction_set()}, threads={nnops.settings.current().threads})"
-    )
+    seconds, settings = time.perf_counter() - start, nnops.settings.current()
+    cpu = f"{kernels.instruction_set()}, threads={settings.threads}"
+    where = "gpu" if settings.device == "gpu" else cpu
+    print(f"{len(given):,} bytes became {len(result):,} in {seconds:.1f} s ({where})")
     if options.command == "pack":
         print(f"xz -9e gives {len(lzma.compress(given, preset=9 | lzma.PRESET_EXTREME)):,}")
 
