@@ -92,6 +92,18 @@ def test_a_compiled_kernel_is_kept_on_disk(tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.parametrize("left", [0, 30, -1])
+def test_a_damaged_kernel_on_disk_is_compiled_again(tmp_path, monkeypatch, left):
+    from nnops.kernels.cuda import compiler
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(compiler, "compiled", lambda *arguments: b"some\ncode")
+    compiler.machine_code(source := compiler.Source("", "Kernel", 0), 90)
+    (path,) = (tmp_path / "nnops" / "cuda").iterdir()
+    path.write_bytes((whole := path.read_bytes())[:left])
+    assert (compiler.machine_code(source, 90), path.read_bytes()) == (b"some\ncode", whole)
+
+
 def test_buffers_that_are_in_use_never_overlap():
     from nnops.engines.exact.cuda.launches import Arena
 

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import os
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,12 +42,14 @@ class Source(NamedTuple):
 def machine_code(source: Source, architecture: int) -> bytes:
     """The kernel's code for cards of one compute capability, such as 90."""
     key = hashlib.sha256(f"{_fingerprint()} {architecture} {source.text}".encode()).hexdigest()
-    path = _cache_folder() / f"{key}.cubin"
-    if os.path.isfile(path):
-        return path.read_bytes()
+    path = _cache_folder() / f"{key}.kernel"
+    with suppress(OSError):
+        digest, _, code = path.read_bytes().partition(b"\n")
+        if digest == _digest(code):  # the driver crashes on damaged code
+            return code
     code = compiled(source, architecture)
     try:
-        files.write(path, [code])
+        files.write(path, [_digest(code), b"\n", code])
     except OSError:
         message = f"cannot keep GPU kernels in {path.parent}, so each process compiles them again"
         warnings.warn(f"{message}; set XDG_CACHE_HOME to a writable folder", FallbackWarning, 1)
@@ -80,6 +83,10 @@ def _result(returned: tuple[Any, ...]) -> Any:
     if returned[0]:
         raise EngineError(f"NVRTC failed with {returned[0].name}")
     return returned[-1]
+
+
+def _digest(code: bytes) -> bytes:
+    return hashlib.sha256(code).hexdigest().encode()
 
 
 def _cache_folder() -> Path:
