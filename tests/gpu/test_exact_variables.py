@@ -53,6 +53,29 @@ def test_a_lack_of_memory_assigns_nothing_and_leaves_the_card_usable():
     assert (step(np.full(3, 2)), K.get_value(count)) == (4, 2)
 
 
+def test_a_size_from_data_that_was_too_large_does_not_fail_later_calls():
+    n = K.placeholder((), "int64")
+    total = K.function([n], K.sum(K.arange(n)))
+    assert total(5) == 10
+    with pytest.raises(MemoryError):
+        total(2**40)
+    assert (total(5), total(7)) == (10, 21)
+
+
+def test_recordings_are_kept_while_they_fit_in_their_share_of_the_card(monkeypatch):
+    from nnops.engines.exact.cuda import executable
+
+    made, record = [], executable.Recording
+    monkeypatch.setattr(executable, "Recording", lambda *given: made.append(1) or record(*given))
+    for share, recorded in (1 / 8, 100), (0, 200):
+        monkeypatch.setattr(executable, "_SHARE_OF_CARD", share)
+        made.clear()
+        double = K.function([x := K.placeholder((None,))], 2 * x)
+        for n in [*range(1, 101)] * 2:
+            assert double(np.ones(n)).tolist() == [2] * n
+        assert len(made) == recorded
+
+
 def test_auto_takes_the_card_where_no_framework_can():
     script = """
         import sys
@@ -173,6 +196,7 @@ def test_a_file_packed_on_the_gpu_unpacks_on_the_cpu(tmp_path):
     text = (ROOT / "README.md").read_bytes()[:2000]
     (tmp_path / "text").write_bytes(text)
     _, script = script_arguments(ROOT / "examples" / "compress.py")
-    run_python(script, "pack", "text", "packed", cwd=tmp_path, NNOPS="gpu,engine=exact")
+    on_gpu = {"NNOPS": "gpu", "PYTHONWARNINGS": "error"}
+    assert "(gpu)" in run_python(script, "pack", "text", "packed", cwd=tmp_path, **on_gpu)
     run_python(script, "unpack", "packed", "again", cwd=tmp_path, NNOPS="engine=exact")
     assert (tmp_path / "again").read_bytes() == text

@@ -65,6 +65,7 @@ class Device:
         self.architecture = 10 * major + minor
         if self.architecture < OLDEST_ARCHITECTURE:
             raise EngineError(f"the {self.name} has compute capability {major}.{minor}, below 7.5")
+        self.bytes = _result(driver.cuDeviceTotalMem(handle))
         self.processors = attribute("MULTIPROCESSOR_COUNT")
         self.shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         if _result(driver.cuDriverGetVersion()) // 1000 < (needed := compiler.version()[0]):
@@ -186,18 +187,21 @@ class Memory:
         self.address = self.capacity = 0
         self._owner: _Owner | None = None
 
-    def reserve(self, nbytes: int, keep: bool = False) -> None:
+    def reserve(self, nbytes: int, keep: int = 0) -> None:
+        """The first `keep` bytes move along. The rest is freed first, so as to make room."""
         if nbytes <= self.capacity:
             return
         if nbytes >> 48:
             raise out_of_memory()
+        if keep:
+            (kept := Memory(self.device)).reserve(keep)
+            self.device.copy(kept.address, self.address, keep)
         self.device.moves += 1
-        if not keep:
-            self.address, self.capacity, self._owner = 0, 0, None
+        self.address, self.capacity, self._owner = 0, 0, None
         address, free = self.device.allocate(aligned(nbytes), self._on_host)
         weakref.finalize(owner := _Owner(), free).atexit = False
-        if self.capacity:
-            self.device.copy(address, self.address, self.capacity)
+        if keep:
+            self.device.copy(address, kept.address, keep)
         self.address, self.capacity, self._owner = address, aligned(nbytes), owner
 
     def write(self, array: np.ndarray) -> None:

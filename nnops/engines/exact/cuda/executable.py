@@ -18,7 +18,12 @@ from nnops.engines.exact.script import Script
 from nnops.graph import Program, Variable, variable
 from nnops.kernels.cuda.device import Device, Memory, aligned
 
-_MOST_RECORDINGS = 64  # of one function, for different shapes and sizes
+# A function keeps its latest recordings: those that fit in a share of the card, within bounds.
+_FEW_RECORDINGS, _MOST_RECORDINGS, _SHARE_OF_CARD = 4, 1024, 1 / 8
+_LAUNCH_BYTES = 40 << 10  # that the driver takes for each launch of a graph, as measured on an H100
+_SMALL_SCRATCH = (
+    1 << 24
+)  # bytes, below which it doubles, since a loop may ask for more at each step
 
 Shape = tuple[int, ...]
 
@@ -103,6 +108,7 @@ class Recording:
         space, self.sizes = self._space, list(sizes)
         self._r = r = Recorder(space.device, space.scratch, space.failure, space.mailbox)
         self._pauses: list[tuple[Graph, HostWork]] = []
+        self._peaks = [0]  # the scratch memory in use at the start, and by each pause
         self._done = 0  # launches that are in those graphs
         reader = Reader(r, runner.constants, self._pause)
         self._inputs = _side_by_side(space.inbox, [array.nbytes for array in arrays])
@@ -145,6 +151,7 @@ class Recording:
             to = _whole(storage.memory if shape == storage.shape else storage.spare)
             transfer(r, to, reader.place(view), nbytes, view.dtype.kind == "f")
         self._graphs = [Graph(space.device, part) for part in (first, rest, r.launches)]
+        self.length = self._done + sum(len(graph.launches) for graph in self._graphs)
         space.device.load(launch.source for launch in (*first, *rest, *r.launches))
 
     def stage(self, arrays: Sequence[np.ndarray]) -> None:
@@ -158,7 +165,8 @@ class Recording:
     def run_through(self, index: int) -> int:
         """Run from the pause before to the end of this one, and give its size."""
         space, (graph, work) = self._space, self._pauses[index]
-        space.scratch.reserve(self._r.arena.peak, keep=index > 0)
+        # No more than that, since what follows was recorded for sizes that may not come again.
+        self._reserve(self._peaks[index + 1], self._peaks[index])
         graph.prepared()()
         space.device.wait()
         self._raise_any_failure()
@@ -167,7 +175,7 @@ class Recording:
     def finish(self) -> list[np.ndarray]:
         """Run what follows the last pause."""
         space, device = self._space, self._space.device
-        space.scratch.reserve(self._r.arena.peak, keep=bool(self.sizes))
+        self._reserve(self._r.arena.peak, self._peaks[-1])
         for memory, nbytes in self._needs:
             memory.reserve(nbytes)
         first, rest, commit = [graph.prepared() for graph in self._graphs]
@@ -189,10 +197,15 @@ class Recording:
     def _pause(self, work: HostWork) -> int:
         r, index = self._r, len(self._pauses)
         self._pauses.append((Graph(r.device, r.launches[self._done :]), work))
+        self._peaks.append(r.arena.peak)
         self._done = len(r.launches)
         if index == len(self.sizes):
             self.sizes.append(self.run_through(index))
         return self.sizes[index]
+
+    def _reserve(self, nbytes: int, keep: int) -> None:
+        if nbytes > (scratch := self._space.scratch).capacity:
+            scratch.reserve(max(nbytes, min(2 * scratch.capacity, _SMALL_SCRATCH)), keep)
 
     def _raise_any_failure(self) -> None:
         if code := self._space.notes[0]:
@@ -236,18 +249,26 @@ class Runner:
                 sizes.append(recording.run_through(index))
                 if sizes[index] != recording.sizes[index]:
                     recording = self._find(shapes, sizes)
-            recording = recording or Recording(self, arrays, sizes)
+            if not recording:
+                recording = Recording(self, arrays, sizes)
+                self._make_room(recording.length)
             self._recordings.pop(key := (shapes, tuple(recording.sizes)), None)
             self._recordings[key] = recording
-            if len(self._recordings) > _MOST_RECORDINGS:
-                del self._recordings[next(iter(self._recordings))]
             return recording.finish()
         except BaseException:
             self.space.device.wait()  # the card may still be reading the inputs
             raise
 
+    def _make_room(self, launches: int) -> None:
+        kept, most = self._recordings, self.space.device.bytes * _SHARE_OF_CARD / _LAUNCH_BYTES
+        launches += sum(recording.length for recording in kept.values())
+        while len(kept) >= (_FEW_RECORDINGS if launches > most else _MOST_RECORDINGS):
+            launches -= kept.pop(next(iter(kept))).length
+
     def _find(self, shapes: tuple[Shape, ...], sizes: list[int]) -> Recording | None:
         """The latest whose sizes start with these. All such lay memory out alike up to there."""
+        if whole := self._recordings.get((shapes, tuple(sizes))):
+            return whole
         for (its_shapes, _), recording in reversed(self._recordings.items()):
             if its_shapes == shapes and recording.sizes[: len(sizes)] == sizes:
                 return recording
