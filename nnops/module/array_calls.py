@@ -2,6 +2,7 @@
 
 import operator
 import sys
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -117,7 +118,12 @@ def dispatch(op: Op, args: Sequence[Any], kwargs: dict[str, Any], training: bool
     is_as_given = len(data) == len(given) and all(map(operator.is_, data, given))
     if form and is_as_given and compiled.function.training == training:
         compiled.latest_form = form
-    return compiled.run(op, arguments, data, training)
+    outputs = compiled.run(op, arguments, data, training)
+    if objection := compiled.objection:
+        compiled.objection = None
+        outcome = "It ran all the same, and the result is wrong if the graph relies on that size"
+        warnings.warn(f"{objection}. {outcome}", RuntimeWarning, stacklevel=3)
+    return outputs
 
 
 @dataclass(eq=False)
@@ -128,6 +134,7 @@ class _Compiled:
     below: list[Record]
     revision: int
     latest_form: object = None  # of a call with arrays that needed no conversion
+    objection: str | None = None  # the op's, to sizes that it does not see once they are unknown
 
     def is_current(self, record: Record) -> bool:
         revision = record.revision
@@ -186,8 +193,18 @@ def _compiled_for(
         function, outputs = made or _compile(op, exact, training)
         below = [member._record for member in structure.walk(op)[1:]]
         compiled = _Compiled(key, function, outputs, below, structure.revision(op))
+        compiled.objection = _objection(op, exact, training) if widened else None
         record.compiled = [*current, compiled][-_COMPILED_KEPT:]  # the more specific come first
         return compiled
+
+
+def _objection(op: Op, arguments: Arguments, training: bool | None) -> str | None:
+    """Release 1 let a `Model` take other sizes than its own after a first call, so this warns."""
+    try:
+        calling.try_out(op, arguments, K.is_training() if training is None else training)
+    except ShapeError as error:
+        return str(error)
+    return None
 
 
 def _widened(arguments: Arguments, earlier: list[Tensor]) -> Arguments:

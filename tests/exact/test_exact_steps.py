@@ -80,7 +80,7 @@ def test_arrays_that_were_handed_out_never_change():
 @pytest.mark.skipif(not sys.platform.startswith("linux"), reason="needs RLIMIT_AS and /proc")
 def test_running_out_of_memory_assigns_nothing():
     script = """
-        import re, resource
+        import re, resource, time
         import numpy as np
         from nnops import backend as K
 
@@ -88,6 +88,7 @@ def test_running_out_of_memory_assigns_nothing():
         outer = K.relu(x[:, None] * x)
         step = K.function(x, outer.T + 1, [(a, a + 1), (b, b[::-1] + K.max(outer))])
         step([1])
+        time.sleep(0.2)  # glibc aborts if a thread that is still starting gets no memory.
         used = 1024 * int(re.search(r"VmSize:\\s*(\\d+)", open("/proc/self/status").read())[1])
         _, most = resource.getrlimit(resource.RLIMIT_AS)
         for megabytes in range(0, 120, 4):

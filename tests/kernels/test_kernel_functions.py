@@ -53,7 +53,7 @@ def check(actual, true, bound):
 
 def test_every_function_has_a_bound():
     elementwise = {name for name, record in PRIMITIVES.items() if record.is_elementwise}
-    assert elementwise - AS_IN_NUMPY == {*BOUNDS, "power"}
+    assert elementwise - AS_IN_NUMPY == {*BOUNDS, "power", "logaddexp"}
 
 
 @pytest.mark.parametrize("name", BOUNDS)
@@ -89,6 +89,14 @@ def test_power_has_its_bound_and_the_special_cases_of_c():
     negative = [rng.uniform(-9, 0, 100_000), rng.integers(-40, 40, 100_000)]
     x, y = np.concatenate([special, wide, near_one, negative], axis=1).astype("f4")
     check(compute("power", x, y), np.power(x.astype("f8"), y.astype("f8")), 0.51)
+
+
+def test_logaddexp_has_its_bound_and_the_special_cases_of_numpy():
+    special = np.array(list(itertools.product(SPECIAL, repeat=2))).T
+    ordinary = np.random.default_rng(0).normal(size=(2, 100_000)) * np.logspace(-3, 2, 100_000)
+    a, b = np.concatenate([special, ordinary], axis=1).astype("f4")
+    true = np.logaddexp(a.astype("f8"), b.astype("f8"))
+    np.testing.assert_allclose(compute("logaddexp", a, b), true, rtol=2**-23, atol=2**-23)
 
 
 def test_power_is_exact_where_the_result_is_a_float():

@@ -171,3 +171,11 @@ def test_an_error_says_whether_it_goes_on_from_the_name_of_its_op(make, expected
 
     with pytest.raises(nnops.ShapeError, match=expected):
         N.Lambda(refuse, name="gate")(X)
+
+
+def test_a_model_does_not_take_another_size_in_silence():
+    x = K.placeholder((None, 6))
+    model = N.Model(x, N.Dense(1)(K.reshape(x, (-1, 6))))
+    model(np.ones((3, 6), "f4"))
+    with pytest.warns(RuntimeWarning, match=r"expects input 0 of shape \(None, 6\), got \(1, 12\)"):
+        model(np.ones((1, 12), "f4"))
