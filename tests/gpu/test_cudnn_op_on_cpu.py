@@ -159,7 +159,7 @@ def test_tf32_holds_during_a_step_alone(pretend_gpu, monkeypatch, tf32):
     monkeypatch.setitem(table.TABLE, "not", lambda x: tf.numpy_function(enabled, [], tf.bool))
     nnops.configure(tf32=tf32)
     before = enabled()
-    assert K.eval(~K.variable(True)) == tf32
+    assert K.eval(~K.constant(True)) == tf32
     assert enabled() == before
 
 

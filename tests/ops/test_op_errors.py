@@ -2,6 +2,7 @@
 
 import tracemalloc
 
+import numpy as np
 import pytest
 from op_samples import IMAGES, X
 from support import assert_same_bits

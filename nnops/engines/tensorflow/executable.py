@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections import ChainMap
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 
@@ -20,7 +21,7 @@ from nnops.graph import Program, Tensor
 from nnops.graph.passes.decomposition import decompose
 
 _FUSED = ("rnn", "rnn_gradient")
-_ROWS = {**TABLE, "all_reduce": lambda *parts, call: call(*parts)}
+_ROWS = ChainMap({"all_reduce": lambda *parts, call: call(*parts)}, TABLE)
 
 
 def supports(node: Tensor) -> bool:
