@@ -29,6 +29,9 @@ markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
 
+hooks:
+  - tools/docs_hook.py
+
 plugins:
   - search
   - mkdocstrings:

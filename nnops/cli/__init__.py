@@ -1,4 +1,4 @@
-"""The `nnops` command. Its options are the public interface; see docs/cli.md."""
+"""The `nnops` command. Its options are the public interface; see docs/reference/cli.md."""
 
 import io
 import sys

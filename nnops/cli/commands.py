@@ -23,9 +23,14 @@ Json = Annotated[bool, Option("--json", help="Report as JSON.")]
 AllowPickle = Annotated[
     bool, Option("--allow-pickle", help="Run the file's pickled code. Only if you trust it.")
 ]
+Override = Annotated[bool, Option("--override", help="Replace DST if it exists, but never SRC.")]
 Place = Annotated[
     str | None,
-    Option("--op", metavar="PLACE", help="Which op, if the file holds several; see `inspect`."),
+    Option(
+        "--op",
+        metavar="PLACE",
+        help="Which op, if the file holds several: a place that `inspect` shows, such as models/0.",
+    ),
 ]
 
 
@@ -46,24 +51,27 @@ def _root(
         bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Look into, check, run, compare, import and convert saved models.
+    """Inspect, check, run, compare, import and convert saved models.
 
-    The exit status is 0 for success, 1 if a check or a comparison says no, and 2 for an error.
+    The exit status is 0 for success; 1 if `verify` finds a fault, or `diff` or `import` a
+    difference; and 2 for an error, such as a missing file or a wrong option.
     """
 
 
 @app.command()
 def inspect(
     file: File,
-    variables: Annotated[bool, Option("--variables", help="List every variable too.")] = False,
+    variables: Annotated[
+        bool, Option("--variables", help="List every variable too, with its tensor's key.")
+    ] = False,
     diagram: Annotated[
-        Language | None, Option(help="Print a diagram's source in place of the table.")
+        Language | None, Option(help="Print the flow of data as Mermaid or Graphviz source.")
     ] = None,
     as_json: Json = False,
 ) -> None:
     """Show a file's ops, shapes, roles and sizes.
 
-    Only the header is read, and no code runs.
+    Only the header is read, so a large file takes no longer, no tensor is checked and no code runs.
     """
     from nnops.cli import inspecting
 
@@ -79,9 +87,10 @@ def inspect(
 
 @app.command()
 def verify(file: File, allow_pickle: AllowPickle = False, as_json: Json = False) -> None:
-    """Check a file's checksums and its witness.
+    """Check a file's checksums, its structure and its witness.
 
-    A witness shows whether this machine reproduces the saved bits.
+    A witness is a sample input, saved with a digest of its output. Running it shows whether this
+    machine reproduces the saved bits.
     """
     from nnops.cli import verifying
 
@@ -94,7 +103,8 @@ def verify(file: File, allow_pickle: AllowPickle = False, as_json: Json = False)
 def run(
     file: File,
     inputs: Annotated[
-        list[Path], Argument(metavar="INPUT", help="One file for each of the op's inputs.")
+        list[Path],
+        Argument(metavar="INPUT", help="One .npy for each of the op's inputs, in order."),
     ],
     outputs: Annotated[
         list[Path],
@@ -102,7 +112,8 @@ def run(
             "--output",
             "-o",
             metavar="OUT",
-            help="One .npy for each output, or one .npz for them all.",
+            help="One .npy for each output (repeat the option), or one .npz for them all, whose "
+            "members have a dict's keys or are y, y_1 and so on.",
         ),
     ],
     batch_size: Annotated[
@@ -110,7 +121,11 @@ def run(
     ] = 256,
     batch_axis: Annotated[
         int | None,
-        Option(min=0, metavar="AXIS", help="The inputs' axis to cut. By default it is worked out."),
+        Option(
+            min=0,
+            metavar="AXIS",
+            help="The inputs' axis to cut, taken on trust. By default the op's graph tells it.",
+        ),
     ] = None,
     lengths: Annotated[
         Path | None, Option(metavar="NPY", help="A .npy with each row's length, for RNNs.")
@@ -123,7 +138,7 @@ def run(
     quiet: Annotated[bool, Option("--quiet", "-q", help="Show no progress or summary.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Run a saved op on NumPy files, in batches."""
+    """Run a saved op on NumPy files, in batches and outside training."""
     from nnops.cli import running
 
     suffixes.check_arrays(outputs)
@@ -141,7 +156,11 @@ def diff(
     b: Annotated[Path, Argument(metavar="B", help="Another.")],
     as_json: Json = False,
 ) -> None:
-    """Show how two files differ, in structure and in values."""
+    """Show how two files differ.
+
+    Structure, configs, sharing, traces and plain data are compared, and values by their bits. No
+    code runs.
+    """
     from nnops.cli import comparing
 
     report = comparing.diff(a, b)
@@ -158,22 +177,35 @@ def import_model(
     ] = None,
     constants: Annotated[
         list[str] | None,
-        Option("--constant", metavar="NAME=VALUE", help="Fix an input: numbers, or a .npy file."),
+        Option(
+            "--constant",
+            metavar="NAME=VALUE",
+            help="Fix an ONNX input to a number, a list such as [1,2], or a .npy file.",
+        ),
     ] = None,
     input_shapes: Annotated[
         list[str] | None,
-        Option("--input-shape", metavar="NAME=SIZES", help="Such as x=1,?,80, with ? for any."),
+        Option(
+            "--input-shape",
+            metavar="NAME=SIZES",
+            help="An input's shape, with ? for any size, such as x=?,3,224,224.",
+        ),
     ] = None,
     samples: Annotated[
         list[Path] | None,
-        Option("--sample", metavar="NPY", help="The witness, one for each input. Else made up."),
+        Option(
+            "--sample",
+            metavar="NPY",
+            help="The witness; repeat it for each input. By default one is made up.",
+        ),
     ] = None,
-    override: Annotated[bool, Option("--override", help="Replace DST if it exists.")] = False,
+    override: Override = False,
     as_json: Json = False,
 ) -> None:
     """Turn a whole ONNX or Keras model into an nnops file.
 
-    The file gets a witness, on which it is compared with the source's runtime if that is installed.
+    The file gets a witness (see `verify`). If ONNX Runtime or Keras is installed, the source is run
+    on it too. If the model is refused or its outputs differ, nothing is written.
     """
     from nnops.cli import converting, importing
 
@@ -192,12 +224,20 @@ def convert(
     source: Annotated[
         Path, Argument(metavar="SRC", help="An nnops file, or another framework's RNN weights.")
     ],
-    destination: Annotated[Path, Argument(metavar="DST", help="Its suffix picks the target.")],
+    destination: Annotated[
+        Path,
+        Argument(
+            metavar="DST",
+            help="Its suffix picks the target: .nnops; .onnx; .pt, .pth or .safetensors for torch; "
+            ".keras, .h5 or .hdf5 for keras; .npy for cudnn.",
+        ),
+    ],
     to: Annotated[
         str | None,
         Option(
             metavar="TARGET",
-            help="nnops, onnx, saved_model, torch, keras, keras_cudnn, tf1, cntk or cudnn.",
+            help="The target, if the suffix does not tell it. nnops, onnx and saved_model take the "
+            "whole op; torch, keras, keras_cudnn, tf1, cntk and cudnn take its RNN's weights.",
         ),
     ] = None,
     framework: Annotated[
@@ -205,7 +245,11 @@ def convert(
     ] = None,
     hints: Annotated[
         list[str] | None,
-        Option("--hint", metavar="NAME=VALUE", help="What SRC does not record, as in import_rnn."),
+        Option(
+            "--hint",
+            metavar="NAME=VALUE",
+            help="A hint of import_rnn, such as rnn_mode=rnn_relu. Repeat prefix for a list.",
+        ),
     ] = None,
     lengths: Annotated[
         bool, Option("--lengths", help="Give an ONNX model or SavedModel a lengths input.")
@@ -214,13 +258,14 @@ def convert(
         bool, Option("--states", help="Give it inputs and outputs for RNN states.")
     ] = False,
     place: Place = None,
-    override: Annotated[bool, Option("--override", help="Replace DST if it exists.")] = False,
+    override: Override = False,
     allow_pickle: AllowPickle = False,
     as_json: Json = False,
 ) -> None:
     """Move RNN weights among frameworks, or export a whole model.
 
-    Of another framework's model this takes the RNN alone. `import` takes all of it.
+    Of another framework's model this takes the RNN alone, even for a target that holds whole
+    models. `import` takes all of it.
     """
     from nnops.cli import converting
 

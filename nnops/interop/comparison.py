@@ -24,7 +24,14 @@ from nnops.ops import NNOps
 
 @dataclass(frozen=True)
 class Comparison:
-    """True if the outputs have one shape and `|a - b| <= atol + rtol * |b|` throughout."""
+    """What `compare` found. It is true if the outputs match, and prints as a sentence.
+
+    Attributes:
+        close: Whether the outputs have one shape, and `|a - b| <= atol + rtol * |b|` throughout.
+        max_abs_error: The largest `|a - b|`, or infinity if the shapes differ.
+        max_rel_error: The largest `|a - b| / |b|`, or infinity if the shapes differ.
+        shapes: The shapes of the two outputs.
+    """
 
     close: bool
     max_abs_error: float
@@ -46,12 +53,17 @@ class Comparison:
 def compare(
     a: object, b: object, x: ArrayLike, rtol: float = 1e-4, atol: float = 1e-6
 ) -> Comparison:
-    """Compare the first outputs of two models on the batch-major `x`, outside training.
+    """Run two models on one input, outside training, and compare their first outputs.
 
-    Each is an op, a Keras layer, a PyTorch module, an ONNX model or session, a function of an
-    array, or the path of an ONNX or nnops file. Any other path stands for its `import_rnn`, so it
-    cannot check that import. A bare time-major RNN has its input and output transposed. NaN never
-    matches.
+    An ONNX or nnops file is run as it is. Any other path stands for its `import_rnn`, so to check
+    an import, load the original in its own framework and pass that. NaN never matches.
+
+    Args:
+        a: An op, a Keras layer, a PyTorch module, an ONNX model or session, a function of an array,
+            or a path.
+        b: Another, which is the reference for `rtol`.
+        x: A batch-major input, such as `[B, T, features]`. A bare time-major RNN has its input and
+            output transposed.
     """
     first, second = (np.asarray(_run(model, np.asarray(x)), np.float64) for model in (a, b))
     shapes = first.shape, second.shape

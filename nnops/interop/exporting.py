@@ -39,13 +39,31 @@ def export_rnn(
     forget_bias: float = 0.0,
     flat: bool | None = None,
 ) -> Any:
-    """The weights of the RNN in `op`, laid out for `target`, and written to `path` if given.
+    """Lay out the weights of an RNN for another framework, and optionally write them.
 
-    The result is a dict of NumPy arrays under the target's names (for `torch`, ready for
-    `load_state_dict`), except that `keras` and `keras_cudnn` give the list for `set_weights`,
-    `cudnn` the flat vector and `onnx` a `ModelProto`. `cntk` gives the flat block of
-    `optimized_rnnstack` if `flat`, which is the default for several layers or a GRU. For `tf1`,
-    `forget_bias` is what the cell that loads the weights will add.
+    | `target` | Returns | Writes |
+    |---|---|---|
+    | `torch` | a dict for `load_state_dict` | safetensors, or `.pt`, `.pth`, `.bin`, `.ckpt` |
+    | `keras` | a list for `set_weights` | a Keras 3 model, its `.weights.h5`, or a Keras 2 `.h5` |
+    | `keras_cudnn` | the same, for `CuDNNLSTM` and `CuDNNGRU` | a Keras 2 model |
+    | `tf1` | a dict of cuDNN-compatible cells' variables | a checkpoint with that prefix |
+    | `cntk` | a dict of `fw_W`, `fw_H`, `fw_b` and so on, or a flat block | `.npz`, or `.npy` |
+    | `onnx` | a `ModelProto` of the RNN | an ONNX model |
+    | `cudnn` | the flat buffer | `.npy` |
+
+    The arrays are NumPy's. A Keras list also has them as a dict, in its `by_name`. Where the target
+    has one bias, it gets the sum of cuDNN's two. A `ConversionWarning` names what the target cannot
+    hold: a learned initial state, `go_backwards`, a `merge_mode`, or `stateful` in a Keras model.
+
+    Args:
+        op: A built op that holds one RNN, or a `Sequence` of RNNs that form one stack.
+        path: Where to write, replacing what is there. By default nothing is written. The suffix
+            chooses among the target's formats, and named arrays can always go to an `.npz`. A
+            suffix that belongs to another format gets a warning.
+        forget_bias: For `tf1`, what the cell that loads the weights will add to its forget gate.
+            Any value but 0 gives the variables of an `LSTMCell`.
+        flat: For `cntk`, whether to give the flat block of `optimized_rnnstack`. By default an
+            `.npy` or `.npz` path decides. Otherwise it is flat for several layers or a GRU.
     """
     validate.one_of(target, FRAMEWORKS, "target", match_case=True)
     if (forget_bias and target != "tf1") or (flat is not None and target != "cntk"):

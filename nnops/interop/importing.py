@@ -31,15 +31,28 @@ def import_rnn(
     name: str | None = None,
     **hints: object,
 ) -> CudnnRNN:
-    """A built, batch-major `CudnnRNN` that computes what the RNN in `path` does.
+    """Read another framework's RNN into a new, built `N.CudnnRNN` that takes `[B, T, features]`.
 
-    `path` is a file, a live Keras layer, PyTorch module or ONNX model, a dict of arrays or a flat
-    array. Its format is told from its content; `source` insists on one. `hints` give what the file
-    cannot: `prefix`, `stacked`, `rnn_mode`, `forget_bias`, `recurrent_activation`, `go_backwards`,
-    and a flat buffer's `units`, `input_dim`, `num_layers`, `bidirectional` and `skip_input`.
+    Only the RNN is imported, even if `path` holds more; `import_model` takes a whole model. Where
+    the source records `go_backwards`, `stateful` or an initial state, the op has them too. Weights
+    may be float16, bfloat16, float32 or float64, and become `floatX`. Whatever had to be assumed
+    is named in a `ConversionWarning`.
 
-    What cuDNN cannot compute raises `IncompatibleWeightsError`. What had to be assumed is named
-    in a `ConversionWarning`. This takes the RNN alone: `import_model` takes a whole model.
+    Args:
+        path: A file, a live Keras layer or PyTorch module, an ONNX `ModelProto`, a dict of arrays,
+            or cuDNN's flat buffer as an array.
+        source: Insists on one framework: `"torch"`, `"keras"`, `"tf1"`, `"onnx"`, `"cntk"` or
+            `"cudnn"`. By default the content tells the format, and the suffix does not matter.
+        return_sequences: Whether the op gives every step or only the last. By default it does as
+            the source does, and gives every step if the source does not say, as with ONNX.
+        return_states: Whether the op also gives its final states, `[layers*dirs, B, H]`.
+        **hints: What the file cannot tell: `prefix` (which RNN), `stacked`, `rnn_mode`,
+            `forget_bias`, `recurrent_activation`, `go_backwards`, `units`, `input_dim`,
+            `num_layers`, `bidirectional` and `skip_input`. A mode, size or direction that
+            contradicts the file is refused.
+
+    Raises:
+        IncompatibleWeightsError: cuDNN's equations cannot express the RNN, or a hint is needed.
     """
     given = Hints.parse(hints)
     with _pointing_to_import_model(path), open_rnns(path, source, given) as found:
@@ -70,11 +83,22 @@ def import_rnn(
 
 
 def load_rnn_weights(op: Op, path: object, source: str | None = None, **hints: object) -> Op:
-    """Fill every RNN in `op`, however it is nested, from `path`, and return `op`.
+    """Fill every RNN in `op`, however it is nested, with another framework's weights. Returns `op`.
 
-    The file's layers go to the op's RNNs in order, or by size where the file has no order;
-    `prefix=[...]` sets the order. Each side must be used up. If anything does not fit, nothing is
-    assigned. `path`, `source` and `hints` are as for `import_rnn`.
+    The file's layers go to the RNNs in order, or by size where the file has no order, as in a
+    state dict. A stack may be spread over several ops, and a bidirectional layer may go to an
+    `N.Bidirectional` of the same `merge_mode`. The op supplies what the file omits: a plain RNN's
+    activation, `go_backwards`, `merge_mode` and a flat buffer's sizes. An unbuilt RNN is built.
+
+    Args:
+        path: As for `import_rnn`.
+        source: As for `import_rnn`.
+        **hints: As for `import_rnn`. `prefix=[...]` sets the order of the file's RNNs. A hint about
+            mode, size or direction must be true of at least one RNN.
+
+    Raises:
+        IncompatibleWeightsError: A layer does not fit, or one is left over on either side. No value
+            has then been assigned.
     """
     targets, given = rnns_in(op), Hints.parse(hints)
     with open_rnns(path, source, _with_sizes_of(targets, given)) as found:

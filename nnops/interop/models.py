@@ -44,14 +44,26 @@ def import_model(
     input_shapes: Mapping[str, Sequence[int | None]] | None = None,
     example: object = None,
 ) -> Model:
-    """A `Model` that computes what `source` does, on the same inputs in the same layout.
+    """Turn a whole ONNX, Keras or PyTorch model into an `N.Model`.
 
-    `source` is an ONNX file or `ModelProto`; a Keras `.keras`, `.h5` or `.json` file, or a live
-    model; or a live PyTorch module. `weights` is the file that goes with a `.json`. `constants`
-    fixes inputs by name, and `input_shapes` gives the ranks and sizes that the source leaves open.
-    `example` is a PyTorch module's sample input, or a tuple of them.
+    The result is an ordinary op: it saves without pickle, runs on the `exact` engine with no
+    framework, trains, and exports again. It takes the source's inputs in their order and layout,
+    so ONNX's images stay channels-first. It gives one array, or a list in the source's order.
 
-    What cannot be imported raises one `IncompatibleWeightsError` that lists it all.
+    Args:
+        source: An ONNX file or `ModelProto`; a Keras `.keras`, `.h5` or `.json` file, or a live
+            Keras model or built layer; or a live PyTorch module.
+        weights: For a Keras file, an `.h5`, a `.weights.h5`, or the `.weights.json` that lists
+            shards. A `.json` model needs it. Any other uses its own weights by default.
+        constants: For ONNX and PyTorch, values for inputs that should be fixed, such as a sample
+            rate, by name. They are then no longer inputs.
+        input_shapes: Shapes by input name, with `None` for any size. Give them where the source
+            leaves open a rank, or a size that the import needs.
+        example: For PyTorch, where it is required: a sample input, a tuple of them, or a dict by
+            argument name.
+
+    Raises:
+        IncompatibleWeightsError: Parts of the model cannot be imported. One error lists them all.
     """
     is_path = isinstance(source, str | os.PathLike)
     with naming_source(str(source) if is_path else f"the {type(source).__name__}"):

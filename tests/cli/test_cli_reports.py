@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from docs_hook import on_page_markdown
 from fuzz_manifest import GOLDEN, forge, split
 from support import ROOT, randn, run_python
 
@@ -32,11 +33,12 @@ def spoil_last_byte(name):
 
 def test_help_and_version(nnops_command):
     assert nnops_command("--version").out == f"nnops {nnops.__version__}\n"
-    manual = (ROOT / "docs" / "cli.md").read_text()
-    for command in ("inspect", "verify", "run", "diff", "convert"):
-        assert command in nnops_command("--help").out
-        options = re.findall(r"--[a-z-]+", nnops_command(f"{command} --help").out)
-        assert "--json" in options and [name for name in options if name not in manual] == []
+    page = on_page_markdown((ROOT / "docs" / "reference" / "cli.md").read_text())
+    commands = re.findall(r"^  (\w+)  ", nnops_command("--help").out, re.MULTILINE)
+    assert commands == ["inspect", "verify", "run", "diff", "import", "convert"]
+    for command in commands:
+        words = nnops_command(f"{command} --help").out.split()
+        assert "--json" in words and "".join(words) in "".join(page.split())
 
 
 @pytest.mark.parametrize(

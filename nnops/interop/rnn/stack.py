@@ -20,7 +20,10 @@ Params = list[np.ndarray]
 
 
 class ConversionWarning(UserWarning):
-    """A conversion assumed a fact that the file lacks, or left out one that it cannot hold."""
+    """A conversion assumed a fact that the source lacks, or left out one that the target lacks.
+
+    `warnings.simplefilter("error", interop.ConversionWarning)` turns each into an error.
+    """
 
 
 class Sizes(NamedTuple):

@@ -25,10 +25,14 @@ def export_saved_model(
     states: bool = False,
     step_mask: bool = False,
 ) -> None:
-    """Write what a built op computes outside training as a SavedModel, which needs no nnops.
+    """Write what a built op computes outside training as a SavedModel, which loads without nnops.
 
-    The loaded object is callable, and its `serving_default` signature has the names that
-    `export_onnx` gives for the same arguments. A stateful op stays so, with `reset_states()`.
+    The loaded object is callable, and a stateful op stays stateful, with `reset_states()`.
+    `input_shape`, `lengths`, `states` and `step_mask` are as for `export_onnx`, and the
+    `serving_default` signature has the same names of inputs and outputs.
+
+    Args:
+        path: The folder to write. It may replace a SavedModel, but no folder that holds more.
     """
     tf = import_optional("tensorflow", "Exporting a SavedModel")
     from nnops.engines.tensorflow.evaluation import step

@@ -33,15 +33,29 @@ def export_onnx(
     step_mask: bool = False,
     external_data: bool | None = None,
 ) -> Any:
-    """Write what a built op computes outside training as an ONNX model, and return that.
+    """Export what a built op computes outside training as an ONNX `ModelProto`, at opset 18.
 
-    The input is `x` and the output `y`, with dynamic batch and time axes unless `input_shape`
-    fixes them. `lengths` adds the input `lengths [B]`, of int32 unless your own op was first called
-    with another type. `states` adds the inputs `h0` and `c0` and the outputs `h` and `c`, all
-    `[layers*dirs, B, H]`, for each RNN. A stateful RNN always has them, as optional inputs that
-    default to the state it carries now. `step_mask` adds the boolean input `step_mask [B, T]`.
+    Any op exports, including your own and one loaded without its code, and each RNN layer becomes
+    one native node. Inputs are named `x`, `x_1` and so on, and outputs `y`, `y_1`; a dict gives its
+    keys. ONNX has no variables, so a stateful op's state becomes optional inputs that default to
+    its present value. Each has an output to feed back: `h` to `h0`, `c` to `c0`, and any
+    `name_next` to `name`.
 
-    Weights go to `<path>.data` if they pass 2 GB, or if `external_data` is true.
+    Args:
+        path: Where to write the model too, replacing what is there. By default nothing is written.
+        input_shape: The input's shape, with `None` for any size, or a list or dict of shapes. By
+            default the batch, time and image axes are dynamic, unless the op's code or an
+            `N.Model`'s placeholders fix them.
+        lengths: Adds the int32 input `lengths [B]`. If your own op was first called with `lengths`,
+            the input is there anyway and has that call's type: int64 for a list of integers.
+        states: Adds the inputs `h0` and `c0` and the outputs `h` and `c`, all
+            `[layers*dirs, B, H]`, for each RNN (`h0_1` and `h_1` for the second). A state that the
+            model computes from its inputs stays computed.
+        step_mask: Adds the boolean input `step_mask [B, T]`.
+        external_data: Whether the weights go to `<path>.data`. By default they do past 2 GB.
+
+    Raises:
+        EngineError: The op calls a TensorFlow function that has no primitive.
     """
     signature = trace(op, input_shape, lengths, states, step_mask)
     b = Builder()
