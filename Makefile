@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 SOURCES := setup.cfg setup.py $(wildcard nnops/kernels/csrc/*.[ch] nnops/kernels/csrc/*/*.h)
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-all lint docs benchmark
 
 demo: .venv/.demo-installed
 	$(BIN)/python examples/digits.py
@@ -10,13 +11,19 @@ demo: .venv/.demo-installed
 # The tests start many processes, which should not each compile the package.
 test: .venv/.dev-installed
 	$(BIN)/python -m compileall -q nnops
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+test-all: test
+	$(PYTEST) -m slow
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy nnops
 	$(BIN)/python tools/check_layers.py
+
+docs: .venv/.dev-installed
+	PATH="$(CURDIR)/$(BIN):$$PATH" mkdocs build
 
 benchmark: .venv/.dev-installed
 	$(BIN)/python tools/benchmark.py
@@ -29,5 +36,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev-installed: $(SOURCES) | $(BIN)/python
-	$(BIN)/python -m pip install --editable ".[cuda,dev,examples,hdf5,onnx,plot,tensorboard]"
+	$(BIN)/python -m pip install --editable ".[cuda,dev,docs,examples,hdf5,onnx,plot,tensorboard]"
 	touch $@ .venv/.demo-installed

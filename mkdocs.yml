@@ -63,6 +63,7 @@ nav:
       - guide/reproducible-training.md
       - guide/deploying.md
       - guide/from-keras-and-pytorch.md
+      - guide/examples.md
   - Reference:
       - reference/ops.md
       - reference/masks-and-streams.md

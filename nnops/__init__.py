@@ -18,7 +18,7 @@ from nnops.errors import (
 )
 from nnops.settings import configure
 
-__version__ = "1.0.0"
+__version__ = "1.1.0"
 
 __all__ = [
     "ArchiveError",

@@ -1,5 +1,7 @@
-"""The README and docs: examples run, links resolve, and all that is public is named."""
+"""The README and the manual: examples run, links and names resolve, and the public is explained."""
 
+import functools
+import inspect
 import re
 import sys
 import types
@@ -9,54 +11,102 @@ from support import ROOT
 
 import nnops
 from nnops import backend as K
-from nnops import interop, nnet, training
+from nnops import interop, training
+from nnops import nnet as N
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+OPTIONAL = "h5py|keras|matplotlib|onnx|onnxruntime|onnxscript|pandas|sklearn|statsmodels|torch"
+MODULES = [nnops, nnops.errors, nnops.settings, K, N, training, interop]
+MODULES += [K.role, K.initializers, K.regularizers, K.losses, K.metrics, K.optimizers, K.schedules]
 
 
-def name(page):
-    return page.name
+def place(page):
+    return page.relative_to(ROOT).as_posix()
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if EXAMPLE.search(p.read_text())], ids=name)
+def text_of(page):
+    return page.read_text(encoding="utf-8")
+
+
+def unresolved(text, modules):
+    """The dotted names in `text` that start with a key of `modules`, and do not exist there."""
+    names = re.findall(rf"(?<![\w./])({'|'.join(modules)})((?:\.(?!md\b)[A-Za-z_]\w*)+)", text)
+    lookup = lambda value, name: getattr(value, name, None)  # noqa: E731
+    return [
+        root + path
+        for root, path in names
+        if functools.reduce(lookup, path.split(".")[1:], modules[root]) is None
+    ]
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if EXAMPLE.search(text_of(p))], ids=place)
 def test_examples_run(page, tmp_path, monkeypatch):
     pytest.importorskip("tensorflow")
     monkeypatch.chdir(tmp_path)
     module = types.ModuleType("manual")
     monkeypatch.setitem(sys.modules, "manual", module)
-    text = page.read_text()
+    text = text_of(page)
     for example in EXAMPLE.finditer(text):
         lines_before = "\n" * text.count("\n", 0, example.start(1))
         try:
             exec(compile(lines_before + example[1], str(page), "exec"), vars(module))
         except ImportError as error:
-            if not re.search(r"\b(torch|onnx|onnxruntime|h5py|matplotlib|sklearn)\b", str(error)):
+            if not re.search(rf"\b({OPTIONAL})\b", str(error)):
                 raise
             pytest.skip(str(error))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=name)
+@pytest.mark.parametrize("page", sorted(ROOT.glob("*.md")), ids=place)
 def test_links_resolve(page):
-    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
-        target = page.parent / path if path else page
+    """`make docs` checks those of the manual."""
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text_of(page)):
+        target = ROOT / path if path else page
         assert target.exists(), path
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", text_of(target), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
-def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+@pytest.mark.parametrize("page", PAGES, ids=place)
+def test_the_names_and_examples_that_a_page_mentions_exist(page):
+    text = text_of(page)
+    assert unresolved(text, {"K": K, "N": N, "training": training, "interop": interop}) == []
+    assert [
+        p for p in re.findall(r"\b(?:examples|tools)/\w+\.py", text) if not (ROOT / p).exists()
+    ] == []
 
 
-MODULES = [nnops, nnops.errors, nnops.settings, K, nnet, training, interop]
-MODULES += [K.role, K.initializers, K.regularizers, K.losses, K.metrics, K.optimizers, K.schedules]
+def test_the_names_from_keras_and_pytorch_exist():
+    keras, torch = pytest.importorskip("keras"), pytest.importorskip("torch")
+    text = text_of(ROOT / "docs" / "guide" / "from-keras-and-pytorch.md")
+    modules = {"keras": keras, "layers": keras.layers, "torch": torch, "nn": torch.nn}
+    assert unresolved(text, modules) == []
+
+
+def test_the_guide_lists_every_example():
+    text = text_of(ROOT / "docs" / "guide" / "examples.md")
+    assert [path.name for path in ROOT.glob("examples/*.py") if path.name not in text] == []
+
+
+def public(module):
+    """Each public function and class of `module`, and their public methods and properties."""
+    for name in module.__all__:
+        value = getattr(module, name)
+        if callable(value):
+            yield name, value
+        if inspect.isclass(value):
+            for member, _ in inspect.getmembers(value):
+                found = inspect.getattr_static(value, member)
+                if member[0] != "_" and isinstance(found, (property, types.FunctionType)):
+                    yield f"{name}.{member}", getattr(value, member)
 
 
 @pytest.mark.parametrize("module", MODULES, ids=lambda module: module.__name__)
-def test_every_public_name_exists_and_is_documented(module):
-    words = set(re.findall(r"\w+", " ".join(page.read_text() for page in PAGES)))
-    assert [name for name in module.__all__ if name not in words or not hasattr(module, name)] == []
+def test_every_public_name_has_a_docstring(module):
+    missing = [
+        name
+        for name, value in public(module)
+        if not (inspect.getdoc(value) if "." in name else value.__doc__)
+    ]
+    assert missing == []
