@@ -6,9 +6,9 @@ from typing import Any
 from nnops.backend import shapes
 from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph import Tensor, apply, as_tensor, items
-from nnops.graph.backward import kept, reshaped
+from nnops.graph.backward import kept
 from nnops.graph.build import recording
-from nnops.graph.compose import cast, size
+from nnops.graph.compose import cast, reshaped, size
 from nnops.graph.spec import BOOL, INT64, compatible
 from nnops.graph.traversal import post_order
 

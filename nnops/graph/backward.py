@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from nnops.errors import NoGradientError
-from nnops.graph.build import apply, apply_sized, items
-from nnops.graph.compose import as_tensor, binary, size
+from nnops.graph.build import apply, items
+from nnops.graph.compose import as_tensor, binary, reshaped, shaped_like, size, sizes_of, zeros
 from nnops.graph.registry import PRIMITIVES, Backward, Gradients, label
 from nnops.graph.tensor import Tensor
 from nnops.graph.traversal import post_order
@@ -121,24 +121,10 @@ def _apply_rule(node: Tensor, back: Backward) -> Gradients:
 # What the rules share.
 
 
-def sizes_of(x: Tensor) -> list[int | Tensor]:
-    return [size(x, axis) for axis in range(x.ndim)]
-
-
-def reshaped(x: Tensor, sizes: Sequence[int | Tensor]) -> Tensor:
-    return apply_sized("reshape", x, sizes)
-
-
-def shaped_like(x: Tensor, like: Tensor) -> Tensor:
-    """`x` with the sizes of `like`, their identities included."""
-    is_same = x.sizes == like.sizes and x.shape == like.shape
-    return x if is_same else reshaped(x, sizes_of(like))
-
-
 def or_zeros(gradient: Tensor | None, like: Tensor) -> Tensor:
     if gradient is not None:
         return gradient
-    return apply_sized("broadcast_to", as_tensor(0, like.dtype), sizes_of(like))
+    return zeros(sizes_of(like), like.dtype)
 
 
 def kept(condition: Tensor, x: Tensor) -> Tensor:

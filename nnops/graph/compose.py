@@ -1,13 +1,13 @@
 """What a tensor's operators mean: conversion, dtype promotion, products and indexing."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from nnops.errors import DTypeError, OutOfRangeError, ShapeError
-from nnops.graph.build import apply, constant_value, make_constant
+from nnops.graph.build import apply, apply_sized, constant_value, make_constant
 from nnops.graph.spec import BOOL, INT64, as_array, as_axis, as_dtype, floatx
 from nnops.graph.tensor import Tensor
 from nnops.validate import is_integer
@@ -124,6 +124,28 @@ def size(x: Tensor, axis: int) -> Any:
     """The size of an axis: an `int` if it is known, else an int64 scalar tensor."""
     axis = as_axis(axis, x.ndim)
     return apply("size", x, axis=axis) if x.shape[axis] is None else x.shape[axis]
+
+
+def sizes_of(x: Tensor) -> list[int | Tensor]:
+    return [size(x, axis) for axis in range(x.ndim)]
+
+
+def reshaped(x: Tensor, sizes: Sequence[int | Tensor]) -> Tensor:
+    return apply_sized("reshape", x, sizes)
+
+
+def shaped_like(x: Tensor, like: Tensor) -> Tensor:
+    """`x` with the sizes of `like`, their identities included."""
+    is_same = x.sizes == like.sizes and x.shape == like.shape
+    return x if is_same else reshaped(x, sizes_of(like))
+
+
+def zeros(sizes: Sequence[int | Tensor], dtype: Any) -> Tensor:
+    return apply_sized("broadcast_to", as_tensor(0, dtype), sizes)
+
+
+def arange(count: int | Tensor) -> Tensor:
+    return apply("arange", as_tensor(count, INT64))
 
 
 def wrap_negative(indices: Any, length: Any) -> Tensor:

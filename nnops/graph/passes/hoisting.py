@@ -3,8 +3,8 @@
 A product of each step's input becomes one large product, and so do its gradients.
 """
 
-from nnops.graph.backward import reshaped, sizes_of
 from nnops.graph.build import apply, recording
+from nnops.graph.compose import reshaped, sizes_of
 from nnops.graph.primitives.loops import Loop, split_inputs
 from nnops.graph.program import Program, reapplied, rewrite, with_body
 from nnops.graph.registry import PRIMITIVES

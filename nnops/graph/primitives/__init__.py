@@ -11,6 +11,7 @@ from nnops.graph.primitives import (
     collectives,
     control,
     elementwise,
+    foreign,
     groups,
     indexing,
     loops,

@@ -5,13 +5,13 @@ import math
 from collections.abc import Callable
 
 from nnops.errors import ShapeError
-from nnops.graph.backward import kept, pull_through, sizes_of
+from nnops.graph.backward import kept, pull_through
 from nnops.graph.build import apply, apply_sized
-from nnops.graph.compose import as_tensor, cast, size, transpose
+from nnops.graph.compose import arange, as_tensor, cast, size, sizes_of, transpose
 from nnops.graph.primitives.checks import FLOAT, LOGICAL, expect_shape, flag, shared_dtype
 from nnops.graph.primitives.loops import Loop
 from nnops.graph.registry import Backward, Gradients, Signature, define
-from nnops.graph.spec import INT64, Spec, compatible
+from nnops.graph.spec import Spec, compatible
 from nnops.graph.tensor import Tensor
 
 
@@ -70,7 +70,7 @@ def attend(
     k, v = (_fitted(x, [batch, heads, *sizes_of(x)[2:]]) for x in (k, v))
     visible = None if mask is None else _fitted(mask, sizes)
     if causal:
-        ahead, own = (apply("arange", as_tensor(n, INT64)) for n in (keys, queries))
+        ahead, own = arange(keys), arange(queries)
         past = _fitted((ahead <= (own + (keys - queries))[:, None])[None, None], sizes)
         visible = past if visible is None else visible & past
     if visible is None:

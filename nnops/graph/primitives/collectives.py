@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from nnops.graph.backward import sizes_of
 from nnops.graph.build import apply, apply_sized, as_size, items, make_constant
-from nnops.graph.compose import size
+from nnops.graph.compose import size, sizes_of
 from nnops.graph.primitives.checks import flag, natural, naturals
 from nnops.graph.registry import Backward, Gradients, define
 from nnops.graph.spec import Spec

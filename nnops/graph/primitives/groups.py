@@ -7,15 +7,15 @@ from typing import Any
 
 from nnops.errors import ShapeError
 from nnops.graph import geometry, sizes
-from nnops.graph.backward import pull_through, reshaped, sizes_of
+from nnops.graph.backward import pull_through
 from nnops.graph.build import apply, apply_sized, fill_shape
-from nnops.graph.compose import as_tensor, binary, size
+from nnops.graph.compose import arange, binary, reshaped, size, sizes_of, zeros
 from nnops.graph.geometry import Pair
 from nnops.graph.primitives.checks import FLOAT, at_least, expect_shape, shared_dtype, tuple_of
 from nnops.graph.primitives.shapes import SHAPE, Static, given_sizes
 from nnops.graph.primitives.windows import CONV, kernel_spans, window_counts, window_rows
 from nnops.graph.registry import Backward, Gradients, define
-from nnops.graph.spec import INT64, Spec
+from nnops.graph.spec import Spec
 from nnops.graph.tensor import Tensor
 
 
@@ -72,7 +72,7 @@ def _by_parts(x: Tensor, kernel: Tensor, *, groups: int, **attrs: Any) -> Tensor
     inputs, filters = kernel.shape[2], kernel.shape[3] // groups
     x = x if x.shape[3] else reshaped(x, [*sizes_of(x)[:3], groups * inputs])
     if inputs == 1:
-        copied = apply("arange", as_tensor(kernel.shape[3], INT64)) // filters
+        copied = arange(kernel.shape[3]) // filters
         x = x if filters == 1 else apply("take", x, copied, axis=3)
         return apply("depthwise", x, kernel, **attrs)
     parts = [
@@ -114,12 +114,12 @@ def _pulled(x: Tensor, kernel: Tensor, dy: Tensor, position: int, attrs: dict[st
 
 
 def _input_gradient(dy: Tensor, kernel: Tensor, *dims: Tensor, shape: Static, **attrs: Any) -> Any:
-    image = apply_sized("broadcast_to", as_tensor(0, dy.dtype), fill_shape(shape, dims))
+    image = zeros(fill_shape(shape, dims), dy.dtype)
     return _pulled(image, kernel, dy, 0, attrs)
 
 
 def _kernel_gradient(x: Tensor, dy: Tensor, *, window: Pair, **attrs: Any) -> Any:
-    kernel = apply_sized("broadcast_to", as_tensor(0, dy.dtype), [*window, 1, size(x, 3)])
+    kernel = zeros([*window, 1, size(x, 3)], dy.dtype)
     return _pulled(x, kernel, dy, 1, attrs)
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from nnops.errors import OutOfRangeError, ShapeError
-from nnops.graph.backward import or_zeros, reshaped, shaped_like, sizes_of
+from nnops.graph.backward import or_zeros
 from nnops.graph.build import apply, apply_sized, fill_shape
-from nnops.graph.compose import as_tensor, size
+from nnops.graph.compose import arange, as_tensor, reshaped, shaped_like, size, sizes_of, zeros
 from nnops.graph.primitives import elementwise
 from nnops.graph.primitives.checks import (
     ANY,
@@ -114,10 +114,10 @@ def _scattered(dy: Tensor, *dims: Tensor, shape: Static, entries: Entries) -> Te
     result, cuts = reshaped(dy, lined_up), [entry for entry in entries if entry is not None]
     for axis, (entry, length) in enumerate(zip(cuts, fill_shape(shape, dims), strict=True)):
         if not is_whole(entry):
-            positions = apply("index", apply("arange", as_tensor(length, INT64)), entries=(entry,))
+            positions = apply("index", arange(length), entries=(entry,))
             lined_up[axis] = length
-            zeros = apply_sized("broadcast_to", as_tensor(0, dy.dtype), lined_up)
-            result = apply("scatter_add", zeros, reshaped(positions, [-1]), result, axis=axis)
+            blank = zeros(lined_up, dy.dtype)
+            result = apply("scatter_add", blank, reshaped(positions, [-1]), result, axis=axis)
     return result
 
 
@@ -247,7 +247,7 @@ def _concatenate_gradient(back: Backward, *parts: Tensor, axis: int) -> Gradient
         elif i in bounds and i + 1 in bounds:
             piece = back.dy[(*[slice(None)] * axis, slice(bounds[i], bounds[i + 1]))]
         else:
-            positions = apply("arange", as_tensor(size(part, axis), INT64)) + start
+            positions = arange(size(part, axis)) + start
             piece = apply("take", back.dy, positions, axis=axis)
         gradients.append(shaped_like(piece, part))
         start += size(part, axis)

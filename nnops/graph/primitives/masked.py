@@ -3,9 +3,8 @@
 from typing import Any
 
 from nnops.errors import ShapeError
-from nnops.graph.backward import reshaped, sizes_of
 from nnops.graph.build import apply, items
-from nnops.graph.compose import as_tensor, cast
+from nnops.graph.compose import arange, cast, reshaped, sizes_of
 from nnops.graph.primitives import recurrent  # noqa: F401 (it defines `rnn`)
 from nnops.graph.primitives.checks import LOGICAL, expect_shape, only, shared_dtype
 from nnops.graph.registry import PRIMITIVES, Signature, define
@@ -16,7 +15,7 @@ from nnops.graph.tensor import Tensor
 def take_steps(x: Tensor, source: Tensor) -> Tensor:
     """`[B, S, ...]`: each row of `x [B, T, ...]` at its own steps `source [B, S]`."""
     batch, time, *rest = sizes_of(x)
-    flat = source + apply("arange", as_tensor(batch, INT64))[:, None] * time
+    flat = source + arange(batch)[:, None] * time
     return apply("take", reshaped(x, [batch * time, *rest]), flat, axis=0)
 
 
@@ -27,7 +26,7 @@ def real_steps(mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     counts = apply("sum", ones, axes=(1,), keepdims=False)
     so_far, steps = (
         apply("cumsum", ones, axis=1),
-        apply("arange", as_tensor(sizes_of(mask)[1], INT64)),
+        arange(sizes_of(mask)[1]),
     )
     return order, apply("where", mask, so_far - 1, counts[:, None] + steps - so_far), counts
 

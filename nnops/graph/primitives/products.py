@@ -3,8 +3,7 @@
 import math
 
 from nnops.errors import ShapeError
-from nnops.graph.backward import reshaped, sizes_of
-from nnops.graph.compose import transpose
+from nnops.graph.compose import reshaped, sizes_of, transpose
 from nnops.graph.primitives.checks import FLOAT, shared_dtype
 from nnops.graph.registry import Backward, Gradients, Labels, Signature, define
 from nnops.graph.spec import Spec, broadcast_sizes, compatible

@@ -8,9 +8,9 @@ import numpy as np
 
 from nnops.errors import ShapeError
 from nnops.graph import geometry
-from nnops.graph.backward import kept, or_zeros, pull_through, reshaped, shaped_like
+from nnops.graph.backward import kept, or_zeros, pull_through
 from nnops.graph.build import apply, items
-from nnops.graph.compose import as_tensor, cast, size, transpose
+from nnops.graph.compose import arange, as_tensor, cast, reshaped, shaped_like, size, transpose
 from nnops.graph.primitives.checks import (
     ANY,
     FLOAT,
@@ -144,7 +144,7 @@ def _as_scans(
 
     y, real = transpose(x, (1, 0, 2)), None
     if lengths is not None:
-        steps = apply("arange", as_tensor(size(x, 1), INT64))
+        steps = arange(size(x, 1))
         real = steps[:, None, None] < apply("checked_lengths", lengths, x)[:, None]
         y = kept(real, y)
     finals: list[list[Tensor]] = []

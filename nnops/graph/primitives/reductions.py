@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from nnops.errors import ShapeError
-from nnops.graph.backward import blocked_sum, kept, reshaped, sizes_of
+from nnops.graph.backward import blocked_sum, kept
 from nnops.graph.build import apply, apply_sized
-from nnops.graph.compose import cast
+from nnops.graph.compose import cast, reshaped, sizes_of
 from nnops.graph.primitives.checks import (
     FLOAT,
     NUMBER,

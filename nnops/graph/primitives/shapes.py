@@ -12,8 +12,8 @@ import numpy as np
 
 from nnops.errors import DTypeError, ShapeError
 from nnops.graph import sizes
-from nnops.graph.backward import shaped_like
 from nnops.graph.build import apply, apply_sized, as_size, constant_value, fill_shape, make_constant
+from nnops.graph.compose import shaped_like
 from nnops.graph.primitives import elementwise
 from nnops.graph.primitives.checks import (
     at_least,

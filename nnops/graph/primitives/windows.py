@@ -6,17 +6,20 @@ from typing import Any
 
 from nnops.errors import ShapeError
 from nnops.graph import geometry
-from nnops.graph.backward import (
-    blocked_sum,
-    kept,
-    or_zeros,
-    pull_through,
+from nnops.graph.backward import blocked_sum, kept, or_zeros, pull_through
+from nnops.graph.build import apply, apply_sized, fill_shape
+from nnops.graph.compose import (
+    arange,
+    as_tensor,
+    binary,
+    cast,
     reshaped,
     shaped_like,
+    size,
     sizes_of,
+    transpose,
+    zeros,
 )
-from nnops.graph.build import apply, apply_sized, fill_shape
-from nnops.graph.compose import as_tensor, binary, cast, size, transpose
 from nnops.graph.geometry import Pair
 from nnops.graph.primitives.checks import (
     FLOAT,
@@ -166,7 +169,7 @@ def _columns(x: Tensor, dy: Tensor, window: Sequence[Any], **attrs: Any) -> Tens
 
 
 def _input_gradient(dy: Tensor, kernel: Tensor, *dims: Tensor, shape: Static, **attrs: Any) -> Any:
-    image = apply_sized("broadcast_to", as_tensor(0, dy.dtype), fill_shape(shape, dims))
+    image = zeros(fill_shape(shape, dims), dy.dtype)
     spread = dy @ reshaped(kernel, [-1, size(kernel, 3)]).T
     return pull_through(
         lambda x: _columns(x, dy, kernel.shape[:2], **attrs), [image], [spread], [True]
@@ -217,7 +220,7 @@ def _pool_gradient(x: Tensor, y: Tensor, dy: Tensor, *, mode: str, **attrs: Any)
     frozen, each = apply("stop_gradient", x), dy[:, :, :, None]
     pixels, real = _patches(frozen, dy, **attrs)
     if mode == "max":
-        taps = apply("arange", as_tensor(size(pixels, 3), INT64))[:, None]
+        taps = arange(size(pixels, 3))[:, None]
         spread = kept(apply("argmax", pixels, axis=3)[:, :, :, None] == taps, each)
     else:
         spread = kept(real, each / blocked_sum(cast(real, x.dtype), [2], keepdims=True))

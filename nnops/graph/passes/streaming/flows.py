@@ -4,11 +4,9 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from nnops.graph.backward import reshaped, sizes_of
 from nnops.graph.build import apply, apply_sized
-from nnops.graph.compose import as_tensor, binary
+from nnops.graph.compose import arange, as_tensor, binary, reshaped, sizes_of
 from nnops.graph.sizes import Dim
-from nnops.graph.spec import INT64
 from nnops.graph.tensor import Tensor
 
 Count = Any  # an int, or an int64 scalar
@@ -89,4 +87,4 @@ def steps_of(x: Tensor, axis: int, start: Count, count: Count) -> Tensor:
         return reshaped(
             x[(*[slice(None)] * axis, slice(start, start + count))], resized(x, axis, count)
         )
-    return apply("take", x, apply("arange", as_tensor(count, INT64)) + start, axis=axis)
+    return apply("take", x, arange(count) + start, axis=axis)
