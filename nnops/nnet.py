@@ -1,4 +1,4 @@
-"""Ops, and saving them. Imported as `N`."""
+"""The ops, and the functions that save them: `from nnops import nnet as N`."""
 
 from nnops import archive, ops
 from nnops.archive import *  # noqa: F403

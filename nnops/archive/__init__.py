@@ -29,13 +29,34 @@ def serialize(
     allow_pickle: bool = False,
     witness: Any = None,
 ) -> Any:
-    """Save an op, or lists and dicts of ops, optimizers, variables, arrays and plain data.
+    """Save ops, and whatever goes with them, as one file.
 
-    `path` is a path, which is returned, or an open binary file; with `None` the bytes are returned.
-    `variables` are extra ones to keep. `save_variables=False` keeps the structure only.
-    `binary_output=False` writes a folder: the same file, and a readable copy of its manifest.
-    `witness` is a sample input, stored with the digest of its output for `nnops verify`. With
-    keywords, it is a dict such as `{"X": x, "lengths": lengths}`.
+    Args:
+        nnops: An op, or lists, tuples and dicts of ops, variables, optimizers, arrays and plain
+            data.
+        path: A path or an open binary file. In a path, `~` is expanded, a symbolic link is
+            followed, and missing folders are made. With `None`, the file's bytes are returned.
+        save_variables: With `False`, only the structure is saved. Each loaded variable is then
+            drawn afresh at its first use, from the number or built-in initializer that it started
+            from. Failing that, a weight is Glorot uniform, and any other variable is zero.
+        variables: Extra variables to save, always with their values.
+        binary_output: With `False`, `path` becomes a folder that holds the same file and a readable
+            copy of its manifest.
+        override: Replace what is at `path`. Whatever else lies in a folder is never deleted. A file
+            and a folder can replace each other only on Linux, where that is atomic.
+        allow_pickle: Store with `dill` what can be neither traced nor saved as data. Such a file
+            runs code when it is loaded.
+        witness: A sample input for the first op, which is stored with the digest of its output for
+            `nnops verify`. With keywords, it is a dict such as `{"X": x, "lengths": lengths}`.
+
+    Returns:
+        `path`, or the bytes if that is `None`.
+
+    Raises:
+        ArchiveExistsError: The path is taken.
+        ArchiveWriteError: The operating system refused a step of the save.
+        UnsavableError: Something needs `allow_pickle=True`.
+        ArchiveError: The file would be past the format's limits, or would not load.
     """
     listed = [variables] if isinstance(variables, Variable) else variables
     extras = [checked_variable(variable, "variables=") for variable in listed or ()]
@@ -72,11 +93,25 @@ def deserialize(
     classes: type[NNOps] | Iterable[type[NNOps]] = (),
     return_variables: bool = False,
 ) -> Any:
-    """Load what `serialize` saved, from a path, bytes or an open binary file.
+    """Load what `serialize` saved, in the same structure.
 
-    With `force_restore_vars`, every value has been read and checked on return; otherwise each is
-    at its first use. `classes` are your own op classes, to get back in place of their traces.
-    `return_variables=True` gives `(what was saved, the extra variables)`.
+    A loaded op can be called, trained, extended and saved again. Each load makes new variables, so
+    two loads of one file are independent models.
+
+    Args:
+        path_or_data: The path of a file or folder, bytes, or an open binary file, which is read to
+            its end.
+        force_restore_vars: Read and check every value before returning. With `False`, each is read
+            and checked at its first use.
+        allow_pickle: Load a file that holds pickled objects. That runs code from the file, so allow
+            it only for one that you trust.
+        classes: Your own op classes, matched by name, to get back in place of their traces.
+        return_variables: Return `(what was saved, the extra variables)`.
+
+    Raises:
+        ArchiveNotFoundError: There is no such file.
+        ArchiveError: The file is damaged, is not an nnops file, needs a newer release, or is past
+            the format's limits.
     """
     known = list(classes) if isinstance(classes, Iterable) else [classes]
     for cls in known:

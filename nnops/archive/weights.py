@@ -28,15 +28,28 @@ class LoadedWeights(NamedTuple):
 
 
 def state_dict(op: NNOps) -> dict[str, np.ndarray]:
-    """A copy of each of `op`'s variables. One that is shared appears once, at its first place."""
+    """A copy of each variable of a built op, under the key that it has in the op's file.
+
+    A key is a path of attributes, such as `ops/0/W`. State, such as moving averages and random
+    streams, is included. A shared variable appears once, at its first place.
+    """
     return {key: variable.numpy() for key, variable in _named_variables(op, "state_dict").items()}
 
 
 def load_weights(op: NNOps, source: Any, strict: bool = True) -> LoadedWeights:
-    """Give `op` the values of a dict like `state_dict`'s, of another op, or of a saved one.
+    """Assign values to the variables of a built op, matched by the keys of `state_dict`.
 
-    With `strict`, every key must match and fit, or nothing is assigned. Without it, those that do
-    are loaded, and the result lists the rest.
+    Args:
+        op: The op to change.
+        source: A dict of arrays, another op, or a saved file that holds one op.
+        strict: Every key must match and every value fit. With `False`, those that do are loaded.
+
+    Returns:
+        A named tuple of four lists of keys: `loaded`, `missing` from the source, `unexpected` in
+            the source, and `mismatched` in shape or dtype.
+
+    Raises:
+        IncompatibleWeightsError: With `strict`, something does not match. Nothing is assigned.
     """
     variables, values = _named_variables(op, "load_weights"), _values(source)
     arrays, faults = {}, {}

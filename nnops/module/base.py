@@ -18,13 +18,17 @@ from nnops.roles import Parameter, add_roles, has_roles
 
 
 class NNOps(Op):
-    """A function of tensors that owns parameters.
+    """The base class of every op: a function of tensors that owns its parameters.
 
-    A subclass writes `__init__`, whose arguments are captured as its config; `_initialize`, which
-    runs once, at the first call, with `self.input_shape` known; and `_apply`. If `_apply` has a
-    `training` argument it always receives `True` or `False`.
+    A subclass keeps its settings in `__init__`, makes its parameters in `_initialize(self)`, which
+    runs at the first call, and computes its output in `_apply(self, X, ...)`.
 
-    Ops held in attributes, or in lists and dicts there, are its children.
+    Args:
+        name: A label for errors and summaries, kept as `op.name`. It need not be unique. `None`
+            means the class's name.
+        W_regularizer: A penalty on the op's own weights.
+        b_regularizer: A penalty on the op's own biases.
+        activity_regularizer: A penalty on the op's output.
     """
 
     # Keeps `tf.function` from rewriting the library's source, which takes seconds and warns.
@@ -49,44 +53,64 @@ class NNOps(Op):
         regularize(self, W=W_regularizer, b=b_regularizer, activity=activity_regularizer)
 
     def __call__(self, X: Any, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
-        """Tensors give tensors; arrays give arrays. `training` pins the mode for this call."""
+        """Apply the op, and build it if this is its first call.
+
+        Tensors give tensors, NumPy arrays give arrays, and TensorFlow's tensors give TensorFlow's.
+
+        Args:
+            X: The input. An op that has several takes a list or a dict.
+            *args: Further inputs, such as an attention's memory.
+            training: `True` or `False` fixes the mode for this call. With `None`, the mode is
+                chosen by `K.function(training=...)` or `K.set_training`.
+            **kwargs: The op's own keywords, such as `lengths`. Every op takes `step_mask`.
+        """
         return array_calls.dispatch(self, (X, *args), kwargs, training)
 
     @property
     def config(self) -> Config:
-        """The registry of this op's own parameters."""
+        """The op's own parameters, as a mapping by name. Its `create_params` makes them.
+
+        Each parameter is also an attribute of the op, such as `dense.W`.
+        """
         return Config(self)
 
     @property
     def input_shape(self) -> Any:
-        """The shape of the first call's input (a list for several), or `None` before it."""
+        """The shape of the first call's input (a list for several), or `None` before that call."""
         return map_tensors(lambda tensor: tensor.shape, self._record.input)
 
     @property
     def output_shape(self) -> Any:
-        """The shape of the first call's output, or `None` before it."""
+        """The shape of the first call's output, or `None` before that call."""
         return map_tensors(lambda tensor: tensor.shape, self._record.output)
 
     @property
     def children(self) -> list["NNOps"]:
+        """The ops that this op calls or holds in its attributes, directly or in lists and dicts."""
         return cast("list[NNOps]", structure.children(self))
 
     @property
     def variables(self) -> list[Variable]:
-        """Parameters and state, children's included, each once and in a stable order."""
+        """The parameters and state of this op and all below it, each once, in a stable order."""
         return structure.all_variables(self)
 
     @property
     def parameters(self) -> list[Variable]:
+        """Those of `variables` that have a `Parameter` role, whether or not they are frozen."""
         return [variable for variable in self.variables if has_roles(variable, Parameter)]
 
     @property
     def trainable_parameters(self) -> list[Variable]:
+        """Those of `parameters` that are not frozen."""
         return [parameter for parameter in self.parameters if parameter.is_learned]
 
     @property
     def trainable(self) -> bool:
-        """Setting it freezes or unfreezes this op and all below it, for functions made later."""
+        """Whether the op learns, which it does by default.
+
+        Setting it freezes or unfreezes this op and all below it. That holds for functions that are
+        made afterwards, and is saved with the op.
+        """
         return self._record.trainable
 
     @trainable.setter
@@ -99,7 +123,11 @@ class NNOps(Op):
 
     @property
     def losses(self) -> list[Tensor]:
-        """A term for each regularizer here and below. Activity terms are the latest call's."""
+        """A scalar tensor for each regularizer of this op and all below it.
+
+        An activity penalty is divided by the batch size, and belongs to the op's latest call on
+        tensors. So read `losses` after the call that you train on.
+        """
         terms = []
         for op in structure.walk(self):
             terms += penalties.weight_penalties(op)
@@ -108,12 +136,21 @@ class NNOps(Op):
         return terms
 
     def reset_states(self, rows: ArrayLike | None = None) -> None:
-        """Forget the carried state of every stateful op here and below, or of some rows."""
+        """Forget the state that this op, and all below it, carry from one call to the next.
+
+        Args:
+            rows: The indices of the batch's rows to reset. `None` resets them all, after which the
+                batch size may change.
+        """
         state.reset(self.variables, rows, place(self))
 
     @property
     def T(self) -> "NNOps":
-        """The transposed op, with tied weights. Before this op is built, it waits for that."""
+        """The transposed op, which maps this op's output shape back to its input shape.
+
+        Its weights are tied to this op's. You can ask for it before this op is built, as long as
+        this op is called first. An op that has no transpose raises `UnsupportedError`.
+        """
         record = self._record
         if record.transposed is None:
             waits = not self.is_built and type(self)._transpose is not Op._transpose
@@ -121,11 +158,18 @@ class NNOps(Op):
         return record.transposed
 
     def get_config(self) -> dict[str, Any]:
-        """The constructor's arguments as JSON-ready data, for `N.from_config`."""
+        """The constructor's arguments as JSON-ready data, for `N.from_config`.
+
+        A variable among the arguments is stored by value. So tied weights stay tied only if `T` was
+        asked for before the op was built.
+        """
         return configs.get_config(self)
 
     def summary(self) -> str:
-        """Print, and return, a table of ops, shapes, roles and parameter counts."""
+        """Print and return a table of the ops, with their shapes, roles and parameter counts.
+
+        A notebook displays an op as the same table.
+        """
         print(text := summaries.table(self))
         return summaries.Printed(text)
 
@@ -187,7 +231,10 @@ def _is_edit(op: Op, name: str) -> bool:
 
 
 def add_trainable_weights(op: NNOps, *variables: Variable | list[Variable]) -> NNOps:
-    """Make variables from elsewhere part of `op`: listed, trained, frozen and saved with it."""
+    """Make variables that were created elsewhere part of `op`, and return `op`.
+
+    They get the `Parameter` role, and are listed, trained, frozen and saved with the op.
+    """
     listed = [v for item in variables for v in (item if isinstance(item, list | tuple) else [item])]
     if not isinstance(op, NNOps) or not all(isinstance(v, Variable) for v in listed):
         raise DTypeError(f"add_trainable_weights takes an op and variables, got {op!r}, {listed}")

@@ -86,9 +86,12 @@ def get_config(op: Op) -> dict[str, Any]:
 
 
 def from_config(config: dict[str, Any], classes: Iterable[type[Op]] = ()) -> Any:
-    """A new, unbuilt op from `op.get_config()`.
+    """Make a new op, with new weights, from the result of `op.get_config()`.
 
-    Your own classes are looked up in `classes`, then among those already defined.
+    Args:
+        config: What `get_config` returned.
+        classes: Your own op classes. A class that is not listed is looked up by name among those
+            that the process has defined.
     """
     if not isinstance(config, dict) or "$op" not in config:
         raise ArgumentError("from_config takes the dict that an op's get_config() returns")

@@ -107,6 +107,7 @@ class Op:
 
     @property
     def is_built(self) -> bool:
+        """Whether the op has been called, and so has made its parameters."""
         return self._record.input is not None
 
 

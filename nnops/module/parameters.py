@@ -51,12 +51,24 @@ class Config(Mapping[str, Tensor]):
         nb_params: int = 1,
         dtype: DTypeLike | None = None,
     ) -> Tensor:
-        """Make a parameter, tag it, register it and set `op.<name>`; the same name replaces it.
+        """Make a parameter, register it with its op, and set it as `op.<name>`.
 
-        `spec` is a number, an array, a function of the shape, a variable (shared) or an
-        expression (tied, and not tagged). `nb_params=n` joins `n` of them, from one spec or a
-        list, on the last axis; variables are then copied. `nnops` is the owner, by default this
-        registry's op. `dtype` defaults to that of the op's input.
+        Using a name again replaces that parameter, and so does assigning a tensor to `op.<name>`.
+        To change only the value, use `K.set_value`.
+
+        Args:
+            spec: A number fills the parameter, and an array is copied. An initializer, its name or
+                any function of the shape is called, and a Keras initializer gets a new seed each
+                time. A variable is shared. An expression such as `other.W.T` gives a tied
+                parameter, which gets no roles, and of which only the rank is checked.
+            shape: The parameter's shape. Every size must be known.
+            name: Its key in `op.config`, and the name of the attribute.
+            nnops: The op that owns it. `None` means the op whose `config` this is.
+            roles: One or several of `K.role`. The default is `Parameter`, unless `spec` is a
+                variable that has roles already.
+            nb_params: Join this many values of `shape` on the last axis. `spec` may then be a list
+                with one entry for each, and variables are copied, not shared.
+            dtype: `None` means the dtype of the op's float input, or else the `floatX` setting.
         """
         op = self._op if nnops is None else nnops
         _check_name(op, name)

@@ -17,7 +17,14 @@ from nnops.module.signature import Signature, signature_of
 
 @built_in()
 class Lambda(NNOps):
-    """`func(X)` as an op. Variables and ops that `func` uses become its own."""
+    """A function of tensors as an op.
+
+    Variables and ops that the function uses become part of the `Lambda`, so they are trained and
+    saved with it. A call's further arguments and keywords go to the function.
+
+    Args:
+        func: A function whose first argument is the input, or an activation's name.
+    """
 
     def __init__(self, func: OpLike, name: str | None = None) -> None:
         super().__init__(name)

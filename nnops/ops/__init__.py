@@ -1,16 +1,13 @@
 """The layers and containers. Users reach these through `nnops.nnet`."""
 
-# ruff: noqa: F403
-
 from nnops.module import Lambda, NNOps, add_trainable_weights, from_config
-from nnops.ops import attention, cells, crf, scaling, streaming
 from nnops.ops.activations import PReLU
-from nnops.ops.attention import *
+from nnops.ops.attention import Attention, MultiHeadAttention, PositionalEncoding, TransformerBlock
 from nnops.ops.branches import Parallel, Residual, Switcher
-from nnops.ops.cells import *
+from nnops.ops.cells import GRUCell, LSTMCell, SimpleCell
 from nnops.ops.containers import Sequence
 from nnops.ops.convolution import Conv, TransposeConv
-from nnops.ops.crf import *
+from nnops.ops.crf import CRF
 from nnops.ops.dense import Dense
 from nnops.ops.embedding import Embedding
 from nnops.ops.masking import Masking, Unmask, mask_of
@@ -18,43 +15,53 @@ from nnops.ops.model import Model
 from nnops.ops.noise import Dropout, Noise
 from nnops.ops.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from nnops.ops.recurrent import GRU, LSTM, CudnnRNN
+from nnops.ops.rnn import RNN
 from nnops.ops.sampling import GlobalPool, Pool, Upsample
-from nnops.ops.scaling import *
+from nnops.ops.scaling import Normalize
 from nnops.ops.shaping import Dimshuffle, Flatten, Reshape, Squeeze
-from nnops.ops.streaming import *
+from nnops.ops.streaming import Stream
 from nnops.ops.temporal import Bidirectional, TimeDistributed
 
+# The reference lists them in this order.
 __all__ = [
     "NNOps",
-    "add_trainable_weights",
-    "from_config",
-    "mask_of",
-    # With weights
+    # Layers
     "Dense",
     "Embedding",
     "Conv",
     "TransposeConv",
+    "Pool",
+    "GlobalPool",
+    "Upsample",
+    "PReLU",
+    "Dropout",
+    "Noise",
+    "Lambda",
+    # Normalization
     "BatchNorm",
     "LayerNorm",
     "GroupNorm",
     "RMSNorm",
-    "PReLU",
+    "Normalize",
+    # Recurrent ops
     "CudnnRNN",
     "LSTM",
     "GRU",
-    # Without
-    "Pool",
-    "GlobalPool",
-    "Upsample",
-    "Dropout",
-    "Noise",
+    "RNN",
+    "LSTMCell",
+    "GRUCell",
+    "SimpleCell",
+    # Attention and tagging
+    "MultiHeadAttention",
+    "Attention",
+    "TransformerBlock",
+    "PositionalEncoding",
+    "CRF",
+    # Shapes
     "Flatten",
     "Reshape",
     "Dimshuffle",
     "Squeeze",
-    "Lambda",
-    "Masking",
-    "Unmask",
     # Containers
     "Sequence",
     "Parallel",
@@ -63,9 +70,12 @@ __all__ = [
     "TimeDistributed",
     "Bidirectional",
     "Model",
+    # Masks and streams
+    "Masking",
+    "Unmask",
+    "mask_of",
+    "Stream",
+    # Functions of ops
+    "add_trainable_weights",
+    "from_config",
 ]
-__all__ += attention.__all__
-__all__ += cells.__all__
-__all__ += crf.__all__
-__all__ += scaling.__all__
-__all__ += streaming.__all__

@@ -14,10 +14,14 @@ from nnops.roles import Parameter
 
 @built_in()
 class PReLU(NNOps):
-    """`X` where it is positive and `alpha * X` elsewhere, with `alpha` learned.
+    """A ReLU whose slope for negative inputs is learned. It keeps the input's shape.
 
-    One slope serves the whole batch and all of `shared_axes`. `"auto"` is every axis but the last,
-    which gives a slope for each channel.
+    It gives `X` where that is positive, and `alpha * X` elsewhere.
+
+    Args:
+        shared_axes: The axes, besides the batch, along which one slope serves every entry. `"auto"`
+            is every axis but the last, which gives `alpha [channels]`. Otherwise `alpha` has the
+            shape of one sample, with size 1 on these axes.
     """
 
     def __init__(

@@ -26,8 +26,6 @@ from nnops.module.masks import checked_mask, needed_mask, with_mask
 from nnops.module.state import own_stream
 from nnops.ops.inputs import check_input, input_features
 
-__all__ = ["MultiHeadAttention", "Attention", "TransformerBlock", "PositionalEncoding"]
-
 
 def _optional_size(value: int | None, what: str) -> int | None:
     return None if value is None else validate.positive(value, what)
@@ -139,11 +137,21 @@ class _MultiHead(_Attending):
 
 @built_in()
 class MultiHeadAttention(_MultiHead):
-    """Scaled dot-product attention of `X [B, T, features]` to `memory`, by default to itself.
+    """Scaled dot-product attention with several heads. It keeps the input's shape.
 
-    The result has the shape of `X`. `head_size` defaults to `features / num_heads`. The weights are
-    `W_query`, `W_key`, `W_value` and `W_output`, each `[in, out]` with the heads side by side, and
-    `b_query` and so on. `dropout` acts on the attention weights.
+    It is called as `op(X, memory=None, step_mask=None, memory_mask=None)`. `X [B, T, features]`
+    attends to `memory [B, S, memory_features]`, or to itself if there is none. With a memory, `X`
+    may also be one step, `[B, features]`. `memory_mask [B, S]` is true at the memory's real steps,
+    and defaults to the mask that flows with it. A query that sees no real step attends to zeros.
+
+    The parameters are `W_query`, `W_key`, `W_value` and `W_output`, each `[in, out]` with the heads
+    side by side, and the biases `b_query`, `b_key`, `b_value` and `b_output`.
+
+    Args:
+        head_size: The width of each head. `None` means `features / num_heads`.
+        causal: Hide later steps from each query. The last query lines up with the last key.
+        dropout: The dropout level on the attention weights, in training.
+        memory_features: The memory's width. `None` takes it from the first call.
     """
 
     def __init__(
@@ -178,12 +186,22 @@ class MultiHeadAttention(_MultiHead):
 
 @built_in()
 class TransformerBlock(_MultiHead):
-    """Self-attention and then a two-layer network, each with a layer norm and a residual path.
+    """One layer of a Transformer: `[B, T, features] -> [B, T, features]`.
 
-    With `norm_first`, each part is `X + part(norm(X))`; without, `norm(X + part(X))`. Besides
-    `MultiHeadAttention`'s weights it has `W_hidden`, `W_final`, their biases, and `gamma_1`,
-    `beta_1`, `gamma_2` and `beta_2`. `dropout` acts on the attention weights, on the hidden units
-    and on each part's result.
+    Self-attention is followed by a two-layer network, and each of these two parts has a layer norm
+    and a skip connection. Besides the parameters of `MultiHeadAttention`, it has
+    `W_hidden [features, hidden_units]`, `W_final [hidden_units, features]`, `b_hidden` and
+    `b_final`, and for the norms `gamma_1`, `beta_1`, `gamma_2` and `beta_2`.
+
+    Args:
+        hidden_units: The width of the network's hidden layer.
+        causal: Hide later steps from each step.
+        dropout: The dropout level, in training, on the attention weights, the hidden units and each
+            part's result.
+        activation: The hidden layer's activation.
+        norm_first: Each part computes `X + part(norm(X))`. With `False`, it is `norm(X + part(X))`.
+        epsilon: What the layer norms add to the variance.
+        head_size: The width of each head. `None` means `features / num_heads`.
     """
 
     def __init__(
@@ -244,11 +262,18 @@ class TransformerBlock(_MultiHead):
 
 @built_in()
 class Attention(_Attending):
-    """For each step `x` of `X`, a mean of the steps `m` of `memory`, weighted by a softmax.
+    """Attention with one head, whose result is a weighted mean of the memory's own steps.
 
-    The `"dot"` score is `x . m`, with no weights. The `"additive"` one is
-    `tanh(x @ W_query + b_query + m @ W_key) @ W_score`, by default with as many units as `X` has
-    features. `X` may be a decoder's single step, `[B, features]`.
+    It is called as `MultiHeadAttention` is. `X [B, T, features]` and
+    `memory [B, S, memory_features]` give `[B, T, memory_features]`. A decoder's single step,
+    `X [B, features]`, gives `[B, memory_features]`. The weights are a softmax of the scores.
+
+    Args:
+        score: How a step `x` of `X` scores a step `m` of the memory. `"dot"` is their dot product,
+            unscaled, and has no parameters. `"additive"` is
+            `tanh(x @ W_query + b_query + m @ W_key) @ W_score`.
+        num_units: The width inside the additive score. `None` means the features of `X`.
+        memory_features: The memory's width. `None` takes it from the first call.
     """
 
     def __init__(
@@ -313,10 +338,15 @@ class Attention(_Attending):
 
 @built_in()
 class PositionalEncoding(NNOps):
-    """`X [B, T, features]` plus a vector for each position. Masked steps are not counted.
+    """Add a vector for each position to `X [B, T, features]`. Masked steps are not counted.
 
-    Features `2i` and `2i + 1` get the sine and the cosine of `position / base ** (2i / features)`.
-    With `max_steps` the vectors are learned instead, as `W [max_steps, features]`.
+    By default, features `2i` and `2i + 1` get the sine and the cosine of
+    `position / base ** (2i / features)`.
+
+    Args:
+        max_steps: Learn the vectors instead, as the parameter `W [max_steps, features]`. A longer
+            sequence is then an error.
+        W_init: The default is uniform between -0.05 and 0.05.
     """
 
     def __init__(

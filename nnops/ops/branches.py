@@ -40,10 +40,14 @@ def merge(parts: Sequence[Any], mode: str, axis: int = -1) -> Any:
 
 @built_in()
 class Parallel(Container):
-    """Every op on the same input, or each on its own from a list, and the results merged.
+    """Run several ops side by side, and merge their results.
 
-    `mode` is `"concat"` (along `axis`), `"sum"`, `"mean"`, `"product"`, `"max"`, or `"none"` for
-    a tuple.
+    Every op gets the same input. If the input is a list, each op gets its own entry.
+
+    Args:
+        mode: `"concat"` joins the results along `axis`. `"sum"`, `"mean"`, `"product"` and `"max"`
+            combine results of equal shape. `"none"`, or `None`, returns them as a tuple. Keras's
+            `"ave"` and `"mul"` work too.
     """
 
     def __init__(
@@ -74,9 +78,11 @@ class Parallel(Container):
 
 @built_in()
 class Residual(Container):
-    """`activation(op(X) + shortcut(X))`. Without a `shortcut`, `op` must keep the shape.
+    """A skip connection: `activation(op(X) + shortcut(X))`. The two shapes must be equal.
 
-    A list of ops stands for a `Sequence`.
+    Args:
+        op: The main path. A list stands for a `Sequence`.
+        shortcut: The op on the skip path. `None` means `X` itself.
     """
 
     def __init__(
@@ -107,9 +113,14 @@ class Residual(Container):
 
 @built_in()
 class Switcher(Container):
-    """One op in training, and another otherwise. `None` passes the input through.
+    """Run one op in training, and another otherwise.
 
-    The first call builds both, and only the one for the mode runs.
+    The first call builds both. If their results differ in rank or dtype, a call on tensors must fix
+    the mode with `training=`.
+
+    Args:
+        training: The op for training. `None` passes the input through.
+        deploying: The op for inference. `None` passes the input through.
     """
 
     def __init__(

@@ -20,10 +20,7 @@ from nnops.module import (
 )
 from nnops.module.state import own_stream
 from nnops.ops.inputs import check_input, input_features
-from nnops.ops.rnn import RNN
 from nnops.roles import Bias, NormScale, NormShift, Weight
-
-__all__ = ["RNN", "LSTMCell", "GRUCell", "SimpleCell"]
 
 _EPSILON = 1e-5
 _HARD_SIGMOIDS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -62,6 +59,7 @@ class _Cell(NNOps):
 
     @property
     def state_size(self) -> Any:
+        """The width of `h`, which is `num_units`."""
         return self.num_units
 
     def _initialize(self) -> None:
@@ -116,11 +114,23 @@ def _normalized(x: Tensor, gamma: Tensor) -> Tensor:
 
 @built_in()
 class LSTMCell(_Cell):
-    """One step of an LSTM: `cell(X [B, in], (h, c))` gives `(h, (h, c))`.
+    """One step of an LSTM, for `RNN`: `cell(X [B, in], (h, c))` gives `(h, (h, c))`.
 
-    The gates lie side by side in the order input, forget, candidate, output. `peepholes` lets them
-    see `c`; `cell_clip` bounds `c`; `projection` maps `h` to that many units. `layer_norm`
-    normalizes `X @ W`, `h @ R`, and `c` on its way to `h`.
+    With `H = num_units`, the parameters are `W [in, 4*H]`, `R [H, 4*H]` and `b [4*H]`. The gates
+    lie side by side in the order input, forget, candidate, output.
+
+    Args:
+        activation: The function in place of tanh.
+        recurrent_activation: The function in place of the gates' sigmoid.
+        recurrent_dropout: In training, drop this share of the units of `h` before the product with
+            `R`. The same units are dropped at every step of a sequence.
+        layer_norm: Normalize `X @ W`, `h @ R`, and `c` on its way to `h`.
+        peepholes: Let the gates also see `c`, through the parameters `peephole_i`, `peephole_f` and
+            `peephole_o`, each `[H]`.
+        projection: Multiply `h` by a parameter `P [H, projection]`. `h` then has that width, and
+            `R` that many rows.
+        cell_clip: Keep `c` between minus and plus this number.
+        b_init: `[0, 1, 0, 0]` starts with the forget gate open, as Keras does.
     """
 
     _gates = 4
@@ -158,6 +168,7 @@ class LSTMCell(_Cell):
 
     @property
     def state_size(self) -> tuple[int, int]:
+        """The widths of `h` and `c`."""
         return self.projection or self.num_units, self.num_units
 
     def _initialize(self) -> None:
@@ -195,11 +206,19 @@ class LSTMCell(_Cell):
 
 @built_in()
 class GRUCell(_Cell):
-    """One step of a GRU: `cell(X [B, in], h)` gives `(h, h)`.
+    """One step of a GRU, for `RNN`: `cell(X [B, in], h)` gives `(h, h)`.
 
-    The gates lie side by side in the order reset, update, candidate. With `reset_after`, as in
-    cuDNN and PyTorch, the reset gate scales `h @ R + b_R`; without, it scales `h` before the
-    product. `layer_norm` normalizes each product.
+    With `H = num_units`, the parameters are `W [in, 3*H]`, `R [H, 3*H]` and `b [3*H]`. The gates
+    lie side by side in the order reset, update, candidate.
+
+    Args:
+        activation: The function in place of tanh.
+        recurrent_activation: The function in place of the gates' sigmoid.
+        recurrent_dropout: In training, drop this share of the units of `h` before the product with
+            `R`. The same units are dropped at every step of a sequence.
+        layer_norm: Normalize the products with `W` and with `R`.
+        reset_after: The reset gate scales `h @ R + b_R`, as in cuDNN and PyTorch, with a second
+            bias `b_R [3*H]`. With `False`, it scales `h` before the product.
     """
 
     _gates = 3
@@ -250,9 +269,16 @@ class GRUCell(_Cell):
 
 @built_in()
 class SimpleCell(_Cell):
-    """One step of a plain RNN: `cell(X, h)` gives `activation(X @ W + b + h @ R)`, twice.
+    """One step of a plain RNN, for `RNN`: `cell(X [B, in], h)` gives `(h, h)`.
 
-    `layer_norm` normalizes each product. It has no gate for `recurrent_activation` to act on.
+    The new `h` is `activation(X @ W + b + h @ R)`. With `H = num_units`, the parameters are
+    `W [in, H]`, `R [H, H]` and `b [H]`.
+
+    Args:
+        recurrent_activation: It has no effect, since this cell has no gate.
+        recurrent_dropout: In training, drop this share of the units of `h` before the product with
+            `R`. The same units are dropped at every step of a sequence.
+        layer_norm: Normalize `X @ W` and `h @ R`.
     """
 
     _gates = 1

@@ -68,9 +68,14 @@ def as_one_op(value: Branch) -> NNOps:
 
 @built_in()
 class Sequence(Container):
-    """Ops and plain functions, one after another. `debug` prints each step's shapes.
+    """Run ops one after another.
 
-    An index or a name gives one op; a slice gives a `Sequence` that shares its ops.
+    It can be iterated over, and has a length. An index or an op's name gives that op, and a slice
+    gives a `Sequence` that shares those ops.
+
+    Args:
+        ops: Ops, functions of a tensor, or activations' names.
+        debug: Print each op's input and output shapes while the graph is built.
     """
 
     def __init__(self, ops: Iterable[OpLike], debug: bool = False, name: str | None = None) -> None:

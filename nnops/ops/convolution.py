@@ -86,11 +86,19 @@ class _Convolution(NNOps):
 
 @built_in(added={"groups": 1})
 class Conv(_Convolution):
-    """`activation(K.conv(X, W) + b)`: `[B, *space, in] -> [B, *space', num_filters]`.
+    """A 1-D or 2-D convolution: `[B, *space, in] -> [B, *new_space, num_filters]`.
 
-    The input's rank makes it 1-D or 2-D. `W` is `[*filter_size, in / groups, num_filters]`. `pad`
-    is `"valid"`, `"same"`, in 1-D `"causal"`, or widths as in `K.conv`. `b_init=None` means no
-    bias.
+    It computes `activation(K.conv(X, W) + b)`, which is a cross-correlation, as in Keras. The
+    parameters are `W [*filter_size, in / groups, num_filters]` and `b [num_filters]`.
+
+    Args:
+        filter_size: The window: one size, or one for each spatial axis. `strides` and `dilation`
+            are given in the same way.
+        pad: `"valid"`, `"same"` or, in 1-D, `"causal"`. It may also give widths of zeros: one for
+            all sides, or for each spatial axis a width or `(before, after)`. For a sequence, that
+            is written `pad=[(2, 1)]`.
+        groups: Split the channels and the filters into this many groups, and let each filter see
+            only the channels of its group. `groups=in` is a depthwise convolution.
     """
 
     def _initialize(self) -> None:
@@ -129,10 +137,19 @@ class Conv(_Convolution):
 
 @built_in()
 class TransposeConv(_Convolution):
-    """`activation(K.conv_transpose(X, W) + b)`: `[B, *space, in] -> [B, *space', num_filters]`.
+    """A 1-D or 2-D transposed convolution: `[B, *space, in] -> [B, *new_space, num_filters]`.
 
-    `W` is `[*filter_size, num_filters, in]`, so a `Conv`'s kernel fits as it is. `output_padding`
-    picks the output's size, as in `K.conv_transpose`.
+    It computes `activation(K.conv_transpose(X, W) + b)`. The parameters are
+    `W [*filter_size, num_filters, in]`, which is the layout of the `Conv` that it reverses, and
+    `b [num_filters]`.
+
+    Args:
+        filter_size: The window: one size, or one for each spatial axis. `strides` and `dilation`
+            are given in the same way.
+        pad: `"valid"`, `"same"` or, in 1-D, `"causal"`.
+        output_padding: A strided convolution maps several sizes to the same one. This picks among
+            them, from 0 for the smallest up to `strides - 1`. With `None`, `n` cells become
+            `n * stride`, and for `"valid"` as many more as the window is wider than the stride.
     """
 
     def __init__(

@@ -22,18 +22,24 @@ from nnops.module import (
 )
 from nnops.roles import Bias, Weight
 
-__all__ = ["CRF"]
-
 _FORBIDDEN = -1e30  # stands for a score of -inf, whose differences would be NaN
 
 
 @built_in()
 class CRF(NNOps):
-    """The best tags `[B, T]`, as int64, for `scores [B, T, num_tags]`. Train it with `loss`.
+    """A linear-chain conditional random field: `scores [B, T, num_tags] -> tags [B, T]`.
 
-    A path scores `start[first tag] + end[last tag]`, plus each step's score for its tag, plus
-    `transitions[tag, next tag]`. A score of `-inf` forbids what it stands for. Masked steps are
-    left out wherever they lie, and get tag 0. Called with `tags=`, it gives each row's loss.
+    A call gives the best path of tags, as int64. `crf(scores, tags=tags)` gives each row's
+    `-log p(tags)` instead, `[B]`. To train it, use its `loss`, or `training.fit(..., loss="crf")`.
+
+    A path's score is the sum of each step's score for its tag, `transitions[tag, next_tag]` for
+    each pair of neighbours, `start[first_tag]` and `end[last_tag]`. Set any of those to `-inf` to
+    forbid it. Masked steps get tag 0 and are left out, so a transition joins the real steps on
+    either side of a gap.
+
+    Args:
+        W_init: The initializer of `transitions [num_tags, num_tags]`, by default uniform between
+            -0.05 and 0.05. `start` and `end` are `[num_tags]`, and begin at zero.
     """
 
     def __init__(
@@ -84,7 +90,13 @@ class CRF(NNOps):
         return checked(tags, (tags >= 0) & (tags < self.num_tags), message)
 
     def loss(self, scores: Any, tags: Any, step_mask: Any = None) -> Tensor:
-        """The mean over rows of `-log p(tags)`. The mask defaults to the one that `scores` has."""
+        """The mean over the rows of `-log p(tags)`, as a scalar tensor.
+
+        Args:
+            scores: `[B, T, num_tags]`.
+            tags: Integers `[B, T]`. At masked steps they may have any value.
+            step_mask: Booleans `[B, T]`. `None` means the mask that flows with `scores`, if any.
+        """
         if not self.is_built:  # so that its output shape is that of the tags
             self(as_tensor(scores))
         # As a call, it finds the mask again when a saved trace is replayed.

@@ -19,9 +19,10 @@ from nnops.roles import Bias, Weight
 
 @built_in()
 class Dense(NNOps):
-    """`activation(X @ W + b)` on the last axis: `[..., in] -> [..., num_units]`.
+    """A fully connected layer on the last axis: `[..., in] -> [..., num_units]`.
 
-    `b_init=None` means no bias.
+    It computes `activation(X @ W + b)`, with the parameters `W [in, num_units]` and
+    `b [num_units]`.
     """
 
     def __init__(

@@ -12,10 +12,16 @@ from nnops.roles import EmbeddingWeight
 
 @built_in(added={"mask_zero": False})
 class Embedding(NNOps):
-    """`W[ids]`: integer `[...] -> [..., output_size]`.
+    """A table of vectors, looked up by integer id: `[...] -> [..., output_size]`.
 
-    An id outside `0 .. input_size - 1` is an error. `.T` gives a score for each id, `X @ W.T`.
-    `mask_zero` starts a step mask that leaves out the id 0.
+    It computes `W[ids]`, with the parameter `W [input_size, output_size]`.
+
+    Args:
+        input_size: The number of ids. An id outside `0 .. input_size - 1` is an error.
+        output_size: The width of each vector.
+        W_init: The default is uniform between -0.05 and 0.05.
+        mask_zero: Treat the id 0 in `ids [B, T]` as padding, and start a step mask that leaves it
+            out.
     """
 
     def __init__(

@@ -15,8 +15,12 @@ from nnops.module import NNOps, built_in, calling, masks
 class Masking(NNOps):
     """Start a step mask for the ops after this one, and set the masked steps to zero.
 
-    It masks the steps past the call's `lengths`, and those whose features all equal `value`,
-    which may be NaN. Steps that were masked stay so. With neither, it adds nothing.
+    It is called as `masking(X, lengths=None)` on `X [B, T, ...]`, and keeps that shape. It masks
+    the steps past `lengths [B]`. Steps that were masked already stay so. With neither `lengths` nor
+    a `value`, it changes nothing.
+
+    Args:
+        value: Also mask each step whose features all equal this number, which may be NaN.
     """
 
     def __init__(self, value: float | None = None, name: str | None = None) -> None:
@@ -44,7 +48,7 @@ class Masking(NNOps):
 
 @built_in()
 class Unmask(NNOps):
-    """End the step mask. The ops after this one read its masked steps as real zeros."""
+    """End the step mask. The ops after this one read the masked steps as real zeros."""
 
     def __init__(self, name: str | None = None) -> None:
         super().__init__(name)
@@ -59,7 +63,11 @@ def masked(y: Tensor, step_mask: Tensor | None) -> Tensor:
 
 
 def mask_of(tensor: Tensor) -> Tensor | None:
-    """The step mask that flows with `tensor`, as booleans `[B, T]`, or `None`."""
+    """The step mask that flows with `tensor`, as booleans `[B, T]`, or `None` if it has none.
+
+    Use it outside a model, as when you write a loss. Inside an op it is an error: take the keyword
+    `step_mask` there.
+    """
     if not isinstance(tensor, Tensor):
         raise DTypeError(
             f"mask_of takes a tensor, got {type(tensor).__name__}; for arrays, end the model "

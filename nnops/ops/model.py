@@ -18,11 +18,17 @@ from nnops.module.trace import Call, Ref, Trace, fill, reached_by
 
 @built_in(added={"keys_by_name": False})
 class Model(NNOps):
-    """The graph from `inputs` to `outputs`, each a tensor, a list or a dict.
+    """Any graph of tensors as an op.
 
-    The ops that were called on the way become its children, and a call replays them. Several
-    inputs are given as one list or dict, or one after another. With `keys_by_name`, the ops and
-    variables that have names are keyed by those in `state_dict` and in a file, not by position.
+    The ops that were called between the inputs and the outputs become its children, and calling the
+    model calls them again. Pass several inputs as one list or dict, or one after another.
+
+    Args:
+        inputs: A tensor, usually a placeholder, or a list or dict of them. Later inputs must fit
+            their shapes.
+        outputs: A tensor, or a list or dict of them. A call's result has the same structure.
+        keys_by_name: In `state_dict` and in a file, key the weights by the names of the ops and
+            variables that have one, not by their positions.
     """
 
     keys_by_name = False
@@ -79,10 +85,12 @@ class Model(NNOps):
 
     @property
     def inputs(self) -> Any:
+        """The graph's input tensors, in the structure that they were given in."""
         return self._symbolic[0]
 
     @property
     def outputs(self) -> Any:
+        """The tensors that are computed from `inputs`, in the structure that they were given in."""
         return self._symbolic[1]
 
     def __call__(self, X: Any, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:

@@ -29,9 +29,12 @@ def _is_size(value: object) -> bool:
 
 @built_in()
 class Dropout(_Random):
-    """In training, zero each element with probability `level`; divide the rest by `1 - level`.
+    """Set random elements to zero in training, and pass the input through otherwise.
 
-    A 1 in `noise_shape` shares the decision along that axis, and `None` keeps the axis's size.
+    Args:
+        level: The probability that an element is dropped. The rest are divided by `1 - level`.
+        noise_shape: The shape of the random draw, by default the input's. A 1 shares the draw along
+            that axis, and `None` stands for the input's size there.
     """
 
     def __init__(
@@ -54,9 +57,12 @@ class Dropout(_Random):
 
 @built_in()
 class Noise(_Random):
-    """In training, `X + level * noise`: `"normal"` is standard, and `"uniform"` is on `[-1, 1)`.
+    """Add `level * noise` to the input in training, and pass it through otherwise.
 
-    A 1 in `noise_shape` shares the draw along that axis, and `None` keeps the axis's size.
+    Args:
+        distribution: `"normal"` for standard normal noise, or `"uniform"` for noise on `[-1, 1)`.
+        noise_shape: The shape of the random draw, by default the input's. A 1 shares the draw along
+            that axis, and `None` stands for the input's size there.
     """
 
     def __init__(

@@ -126,12 +126,17 @@ def _moments(
 
 @built_in()
 class BatchNorm(_Normalization):
-    """`activation((X - mean) * (gamma / sqrt(variance + epsilon)) + beta)`.
+    """Batch normalization. It keeps the input's shape.
 
-    Statistics are taken over `axes`; `"auto"` is every axis but the last. Training uses the
-    batch's, and moves each average by `(1 - momentum) * (batch - average)`. Inference, and a
-    frozen op in either mode, use `moving_mean` and `moving_variance`. An init of `None` drops
-    that parameter. `W_regularizer` acts on `gamma`, and `b_regularizer` on `beta`.
+    It computes `activation((X - mean) * (gamma / sqrt(variance + epsilon)) + beta)`. Training uses
+    the batch's mean and variance, and updates the averages `moving_mean` and `moving_variance`.
+    Inference uses those averages. So does a frozen op, in either mode, and it leaves them as they
+    are. A graph whose mode was fixed at the op's call keeps the frozen flag that it was built with.
+
+    Args:
+        axes: The axes that the statistics are taken over. `"auto"` is every axis but the last. The
+            parameters and the averages have the sizes of the other axes.
+        momentum: A training call moves each average by `(1 - momentum) * (batch - average)`.
     """
 
     def __init__(
@@ -193,10 +198,12 @@ class BatchNorm(_Normalization):
 
 @built_in()
 class LayerNorm(_Normalization):
-    """`activation((X - mean) * (gamma / sqrt(variance + epsilon)) + beta)`, within each sample.
+    """Layer normalization, within each sample. It keeps the input's shape.
 
-    Statistics are taken over `axes`, whose sizes `gamma` and `beta` have. An init of `None` drops
-    that parameter. `W_regularizer` acts on `gamma`, and `b_regularizer` on `beta`.
+    It computes `activation((X - mean) * (gamma / sqrt(variance + epsilon)) + beta)`.
+
+    Args:
+        axes: The axes that the statistics are taken over. `gamma` and `beta` have their sizes.
     """
 
     def __init__(
@@ -225,7 +232,13 @@ class LayerNorm(_Normalization):
 
 @built_in()
 class RMSNorm(_Normalization):
-    """`activation(X * (gamma / sqrt(mean(X**2) + epsilon)))`, with the mean over `axes`."""
+    """Normalization by the root mean square, within each sample. It keeps the input's shape.
+
+    It computes `activation(X * (gamma / sqrt(mean(X**2) + epsilon)))`.
+
+    Args:
+        axes: The axes that the mean is taken over. `gamma` has their sizes.
+    """
 
     def __init__(
         self,
@@ -252,10 +265,14 @@ class RMSNorm(_Normalization):
 
 @built_in()
 class GroupNorm(_Normalization):
-    """As `LayerNorm`, over all of a sample's spatial axes and each of `groups` runs of channels.
+    """Group normalization of `[B, *space, C]`. It keeps the input's shape.
 
-    `gamma` and `beta` have an entry for each channel. `groups=-1` gives each channel a group of
-    its own, which is instance normalisation.
+    It has the equation of `LayerNorm`, with statistics over all of a sample's spatial axes and each
+    group of channels. The parameters are `gamma [C]` and `beta [C]`.
+
+    Args:
+        groups: The number of groups of neighbouring channels, which must divide `C`. With -1, each
+            channel is a group of its own, which is instance normalization.
     """
 
     def __init__(

@@ -32,15 +32,36 @@ _MAX_LAYERS = 1024
 
 @built_in()
 class CudnnRNN(NNOps):
-    """A stacked LSTM, GRU or plain RNN: `[B, T, I] -> [B, T, dirs*H]`.
+    """A stacked LSTM, GRU or plain RNN: `[B, T, features] -> [B, T, dirs*H]`.
 
-    Called as `rnn(X, h0=None, c0=None, lengths=None, step_mask=None, training=None)`. States are
-    `[layers*dirs, B, H]`; a number, `[B, H]` or a batch of 1 is broadcast. A call's state wins
-    over the carried one (`stateful`), which wins over the learned one (`h0_init`, `c0_init`).
+    It has cuDNN's equations and weight layout on every device. `H` is `num_units`, and `dirs` is 2
+    if it is bidirectional and 1 otherwise. It is called as
+    `rnn(X, h0=None, c0=None, lengths=None)`, with states `[layers*dirs, B, H]` and `lengths [B]`.
 
-    `W_init` and `b_init` are a spec, or the canonical lists. `return_states` adds `h` (and `c`) to
-    the result; `return_sequences=False` gives the top layer's final states, `[B, dirs*H]`.
-    `go_backwards` reverses each row's real steps first, and returns outputs in the order computed.
+    Unlike Keras's layers, it returns sequences by default, and starts with no extra bias on the
+    forget gate and no orthogonal recurrent matrices.
+
+    Args:
+        W_init: One initializer for every gate's matrices, or a list of variables or arrays in the
+            order of `weights`.
+        b_init: The same for `biases`. `None` means no biases.
+        rnn_mode: `"lstm"`, `"gru"`, `"rnn_tanh"` or `"rnn_relu"`.
+        num_layers: At most 1,024.
+        skip_input: Give the first layer no input matrices, so that every gate gets the input
+            itself. The input must then have `H` features.
+        is_bidirectional: Run each layer in both directions, and give the next layer both results.
+        return_states: Return `(y, h)`, or `(y, h, c)` for an LSTM, with the final states.
+        dropout: The dropout level between layers, in training.
+        return_sequences: With `False`, `y` is the top layer's final states, `[B, dirs*H]`.
+        go_backwards: Reverse each row's real steps first. The outputs come in the order in which
+            they were computed, as in Keras.
+        time_major: Take and give sequences as `[T, B, ...]`.
+        stateful: Start each call from the final states of the call before.
+        h0_init: Learn the first state, as the parameter `h0 [layers*dirs, 1, H]`, which starts from
+            this initializer. With `None` the first state is zero.
+        c0_init: The same for an LSTM's `c0`.
+        W_regularizer: A penalty on the input matrices.
+        R_regularizer: A penalty on the recurrent matrices.
     """
 
     def __init__(
@@ -94,18 +115,25 @@ class CudnnRNN(NNOps):
 
     @property
     def weights(self) -> list[Tensor]:
-        """The matrices, a variable for each gate, in canonical order."""
+        """The matrices in cuDNN's order: by layer, by direction, and then by gate.
+
+        In each direction, every gate's input matrix `[H, in]` comes before the recurrent matrices
+        `[H, H]`. The list is empty until the op is built.
+        """
         return [self.config[slot.name] for slot in self._slots()[0]] if self.is_built else []
 
     @property
     def biases(self) -> list[Tensor]:
-        """The biases, two for each gate, in canonical order. There are none with `b_init=None`."""
+        """The biases `[H]`, two for each gate, ordered as `weights` is. `b_init=None` has none."""
         names = [slot.name for slot in self._slots()[1]] if self.is_built else []
         return [self.config[name] for name in names if name in self.config]
 
     @property
     def states(self) -> list[Variable]:
-        """The carried `h` (and `c`). Their batch axis is empty until a call, and after a reset."""
+        """The variables in which a stateful op carries `h` and `c`, each `[layers*dirs, B, H]`.
+
+        Their batch axis is empty before the first call and after a reset.
+        """
         states = [self.config.get(f"carried_{name}") for name in self._state_names()]
         return [state for state in states if isinstance(state, Variable)]
 
@@ -228,13 +256,21 @@ class _FixedMode(CudnnRNN):
 
 @built_in()
 class LSTM(_FixedMode):
-    """`CudnnRNN` with `rnn_mode="lstm"`."""
+    """A `CudnnRNN` with `rnn_mode="lstm"`: `[B, T, features] -> [B, T, dirs*num_units]`.
+
+    Args:
+        **options: Any other argument of `CudnnRNN`, by keyword, with the same default.
+    """
 
     _mode = "lstm"
 
 
 @built_in()
 class GRU(_FixedMode):
-    """`CudnnRNN` with `rnn_mode="gru"`."""
+    """A `CudnnRNN` with `rnn_mode="gru"`: `[B, T, features] -> [B, T, dirs*num_units]`.
+
+    Args:
+        **options: Any other argument of `CudnnRNN`, by keyword, with the same default.
+    """
 
     _mode = "gru"

@@ -52,17 +52,25 @@ def cell_states(outputs: Sequence[Tensor]) -> list[StateEnds]:
 
 @built_in()
 class RNN(NNOps):
-    """`cell` at each step of `[B, T, ...]`.
+    """Run a cell at each step of a sequence: `[B, T, ...] -> [B, T, *cell_output]`.
 
-    A cell is an op whose `_apply(X, state)` gives `(y, state)`, and whose `state_size` is a width,
-    or a tuple with a width or shape for each state.
+    Use it for equations that `CudnnRNN` lacks. It is called in the same way, as
+    `rnn(X, h0=None, c0=None, lengths=None)`, with states `[1, B, H]`. For a cell with more than two
+    states, pass the first ones as `states=[...]`. Any other keyword, such as a `memory` to attend
+    to, goes to the cell at every step.
 
-    Called as `rnn(X, h0=None, c0=None, lengths=None, step_mask=None)`, as `CudnnRNN` is: states are
-    `[1, B, H]`, and a number, `[B, H]` or a batch of 1 is broadcast. `states=` lists them all, for
-    a cell with more than two. Other keywords go to the cell at every step.
-
-    `state_size` and `recurrent_dropout` are by default the cell's. That dropout is drawn once for a
-    whole sequence, and the cell takes it as `recurrent_mask`.
+    Args:
+        cell: An `LSTMCell`, `GRUCell` or `SimpleCell`, or any op that has a `state_size` and whose
+            `_apply(X, state)` gives `(y, state)`.
+        return_sequences: With `False`, `y` is the cell's output at each row's last real step.
+        return_states: Return `(y, *states)`, with the final states.
+        go_backwards: Reverse each row's real steps first. The outputs come in the order in which
+            they were computed.
+        stateful: Start each call from the final states of the call before.
+        state_size: The width of the state, or a tuple with a width or a shape for each of several
+            states. `None` takes the cell's.
+        recurrent_dropout: The level of a dropout mask that is drawn once for each sequence, and
+            passed to the cell as `recurrent_mask`. `None` takes the cell's level.
     """
 
     def __init__(
@@ -98,7 +106,10 @@ class RNN(NNOps):
 
     @property
     def states(self) -> list[Variable]:
-        """The carried states. Their batch axis is empty until a call, and after a reset."""
+        """The variables in which a stateful op carries its states, each `[1, B, H]`.
+
+        Their batch axis is empty before the first call and after a reset.
+        """
         states = [self.config.get(f"carried_{name}") for name in self._state_shapes()]
         return [state for state in states if isinstance(state, Variable)]
 

@@ -20,10 +20,13 @@ _MOST_CROPPED = -(2**31) + 1
 
 @built_in()
 class Pool(NNOps):
-    """The `"max"` or `"avg"` of each window: `[B, *space, C] -> [B, *space', C]`, in 1-D or 2-D.
+    """The maximum or average of each window: `[B, *space, C] -> [B, *new_space, C]`, 1-D or 2-D.
 
-    `strides` defaults to `pool_size`. `pad` is `"valid"`, `"same"` or, in 1-D, `"causal"`.
-    Padding and masked steps count in neither mode.
+    Args:
+        pool_size: The window: one size, or one for each spatial axis.
+        strides: `None` means `pool_size`, so that windows do not overlap.
+        pad: `"valid"`, `"same"` or, in 1-D, `"causal"`.
+        mode: `"max"` or `"avg"`. Padding and masked steps count in neither.
     """
 
     def __init__(
@@ -66,10 +69,14 @@ class Pool(NNOps):
 
 @built_in()
 class GlobalPool(NNOps):
-    """One value for each channel from all the real steps or pixels: `[B, *space, C] -> [B, C]`.
+    """Reduce all the steps or pixels to one value for each channel: `[B, *space, C] -> [B, C]`.
 
-    `mode` is `"mean"`, `"max"`, `"sum"`, `"last"` (a sequence's last real step), or `"stats"`: the
-    means and then the standard deviations, `[B, 2*C]`. A row that is all masked gives zeros.
+    Masked steps are left out, and a row that has no real step gives zeros.
+
+    Args:
+        mode: `"mean"`, `"max"` or `"sum"`; `"last"` for a sequence's last real step; or `"stats"`
+            for the means followed by the standard deviations, `[B, 2*C]`.
+        keepdims: Keep the spatial axes, with size 1.
     """
 
     def __init__(self, mode: str = "mean", keepdims: bool = False, name: str | None = None) -> None:
@@ -113,10 +120,13 @@ class GlobalPool(NNOps):
 
 @built_in()
 class Upsample(NNOps):
-    """Stretch each spatial axis `size` times: `[B, *space, C] -> [B, *(space * size), C]`.
+    """Stretch each spatial axis, in 1-D or 2-D: `[B, *space, C] -> [B, *(space * size), C]`.
 
-    `"nearest"` repeats each cell; `"linear"` interpolates between cell centres. `output_padding`
-    then adds that many zeros at the end of each axis, or drops cells if it is negative.
+    Args:
+        size: The factor: one for all spatial axes, or one for each.
+        mode: `"nearest"` repeats each cell, and `"linear"` interpolates between the cells' centres.
+        output_padding: The number of zeros to add at the end of each axis. A negative number drops
+            that many cells.
     """
 
     def __init__(

@@ -17,15 +17,22 @@ from nnops.module import Init, NNOps, built_in, check_init, place, tables
 from nnops.ops.inputs import check_input, input_features
 from nnops.roles import State
 
-__all__ = ["Normalize"]
-
 
 @built_in()
 class Normalize(NNOps):
-    """`(X - mean) / deviation` for each feature on the last axis. `adapt` sets both from data.
+    """Scale each feature by statistics of your data. It keeps the input's shape.
 
-    They are state: saved, and never trained. `.T` shares them, and has `inverse=True`, which gives
-    `X * deviation + mean`. Their `shape` is by default that of the features.
+    It computes `(X - mean) / deviation`, with the features on the last axis. `adapt` sets `mean`
+    and `deviation`. They are saved with the model, and never trained.
+
+    `T` shares them and undoes the scaling, so a model can take and give the original units. To
+    forecast one column of several, end the model with the `T` of a second `Normalize`, adapted to
+    that column alone.
+
+    Args:
+        inverse: Compute `X * deviation + mean` instead, as `T` does.
+        shape: The shape of `mean` and `deviation`. `None` means `[features]`, or a scalar if the
+            input is a vector.
     """
 
     def __init__(
@@ -61,10 +68,16 @@ class Normalize(NNOps):
         return Normalize(self.mean, self.deviation, not self.inverse, self.mean.shape)
 
     def adapt(self, data: Any, lengths: Any = None) -> Self:
-        """Take each feature's mean and deviation over all other axes. A constant one is not scaled.
+        """Set each feature's mean and standard deviation from `data`, and return the op.
 
-        `data` is an array, a DataFrame, a list of sequences, or an iterable of batches of inputs.
-        A vector is one feature. Steps beyond `lengths` do not count.
+        The statistics are taken over every axis but the last. A constant feature gets a deviation
+        of 1. NaN or an infinity in the data is an error, unless it lies in the padding.
+
+        Args:
+            data: An array `[rows, ..., features]`, a DataFrame, a list of sequences, or an iterable
+                of batches of inputs. A vector counts as one feature.
+            lengths: For padded data `[rows, steps, ...]`, the number of real steps in each row.
+                `None` means that every step counts.
         """
         what, moments = f"the data of {place(self)}", _Moments()
         for rows in _real_rows(data, lengths, what):

@@ -14,7 +14,10 @@ from nnops.module import NNOps, built_in, place
 
 @built_in()
 class Flatten(NNOps):
-    """Keep the first `outdim - 1` axes, and merge the rest into one."""
+    """Keep the first `outdim - 1` axes, and merge the rest into one.
+
+    By default, `[B, height, width, C]` becomes `[B, height * width * C]`.
+    """
 
     def __init__(self, outdim: int = 2, name: str | None = None) -> None:
         super().__init__(name)
@@ -29,10 +32,12 @@ class Flatten(NNOps):
 
 @built_in()
 class Reshape(NNOps):
-    """The same elements in a new `shape`, whose first entry is the batch axis.
+    """Give the input's elements a new shape, as in `Reshape((None, 7, 7, -1))`.
 
-    An entry is a size, `None` for the input's size on the same axis, `[i]` for its size on axis
-    `i`, or (once) -1 for whatever is left.
+    Args:
+        shape: The new shape, including the batch axis. An entry is a size, `None` for the input's
+            size on the same axis, or `[i]` for its size on axis `i`. One entry may be -1, for
+            whatever is left.
     """
 
     def __init__(self, shape: Sequence[Any], name: str | None = None) -> None:
@@ -92,9 +97,11 @@ def _reshape_back(op: NNOps, kept: dict[int, int]) -> Reshape:
 
 @built_in()
 class Dimshuffle(NNOps):
-    """The input's axes in the order of `pattern`, where `"x"` adds an axis of size 1.
+    """Reorder, add and drop axes. `Dimshuffle((0, 2, "x", 1))` makes `[B, T, C]` `[B, C, 1, T]`.
 
-    An axis that is left out is dropped, and must have size 1.
+    Args:
+        pattern: For each axis of the output, an axis of the input, or `"x"` for a new one of
+            size 1. An axis that is left out is dropped, and must have size 1.
     """
 
     def __init__(self, pattern: Sequence[int | str], name: str | None = None) -> None:
@@ -129,7 +136,7 @@ def _is_place(entry: object) -> bool:
 
 @built_in()
 class Squeeze(NNOps):
-    """Drop one axis, or several, of size 1."""
+    """Drop one axis, or several, of size 1. The batch is axis 0."""
 
     def __init__(self, axis: int | Sequence[int] = -1, name: str | None = None) -> None:
         super().__init__(name)

@@ -22,18 +22,22 @@ from nnops.ops.containers import Branch, as_one_op
 from nnops.ops.masking import Masking
 from nnops.roles import CarriedState, SharedState
 
-__all__ = ["Stream"]
-
 
 @built_in()
 class Stream(NNOps):
-    """`op`, with the same weights, fed a sequence in chunks of any size along `axis`.
+    """Feed a model a sequence in chunks of any size, using the model's own weights.
 
-    Each call gives the steps that its chunk completes. Joined, they are what `op` gives for the
-    whole sequence outside training. A result with no time axis, such as a final state, is that of
-    the sequence so far. An op that looks ahead in time is refused.
+    `stream(chunk)` gives the output steps that the chunk completes, which after a stride or a
+    `"valid"` window may be none. Joined, they are the model's output for the whole sequence. A
+    result with no time axis, such as an RNN's final state, is that of the sequence so far.
 
-    `stream(chunk)` carries its state until `reset_states()`. `stream.step` leaves that to you.
+    The stream carries its state from call to call, and a file keeps it. Call `reset_states()`
+    before the next sequence, or use `step` to hold the state yourself.
+
+    Args:
+        op: The model, which always runs in inference mode. One that looks ahead in time is refused
+            at the first call.
+        axis: The time axis of the chunks. The default suits `[B, T, ...]`.
     """
 
     def __init__(self, op: Branch, axis: int = 1, name: str | None = None) -> None:
@@ -44,9 +48,13 @@ class Stream(NNOps):
         self.axis = int(axis)
 
     def step(self, chunk: Any, state: Mapping[str, Any] | None = None) -> tuple[Any, Any]:
-        """`(y, state)` for the chunk after `state`, or for a first chunk. Nothing is changed.
+        """Give `(y, state)` for one chunk, without changing the stream.
 
-        A state is a dict of arrays, so one model can serve any number of sequences.
+        So one stream can serve any number of sequences.
+
+        Args:
+            chunk: The next steps of the sequence, `[B, T, ...]` by default.
+            state: The dict of arrays that the previous step returned. `None` starts a sequence.
         """
         if not isinstance(state, Mapping | None):
             raise DTypeError(f"expected the state that step gave, got {type(state).__name__}")

@@ -20,10 +20,12 @@ from nnops.ops.inputs import check_input
 
 @built_in()
 class TimeDistributed(Container):
-    """`op` on every step: `[B, T, ...]` goes through it as `[B*T, ...]`.
+    """Apply `op` to every step: `[B, T, ...]` goes through it as `[B*T, ...]`.
 
-    `lengths`, `h0` and `c0` describe the outer sequence, so they are not passed on. An RNN inside
-    takes its lengths from `inner_lengths [B, T]`, and returns states as `[layers*dirs, B, T, H]`.
+    With an RNN inside, it runs over each inner sequence of `[B, T, S, features]`, such as the
+    letters of each word. A call's `lengths`, `h0` and `c0` describe the outer sequence, and are not
+    passed on. The RNN inside takes its lengths from the keyword `inner_lengths [B, T]`, and returns
+    its states as `[layers*dirs, B, T, H]`.
     """
 
     def __init__(self, op: Branch, name: str | None = None) -> None:
@@ -71,12 +73,23 @@ class TimeDistributed(Container):
 
 @built_in()
 class Bidirectional(Container):
-    """`op` on the sequence, and a copy with its own weights on the reversed sequence, merged.
+    """Run an op over `[B, T, features]` in both directions, and merge the two results.
 
-    The two are `forward` and `backward`. The reversing is done here, over each row's real steps,
-    so a `backward` op that you supply runs in the same direction as `op`. `merge_mode` is as
-    `Parallel`'s. Given and returned states are `[layers*2, B, H]`, by layer and then direction.
-    `time_major` is by default that of the RNNs inside.
+    The two ops are the attributes `forward` and `backward`. The wrapper itself reverses each row's
+    real steps, so neither needs `go_backwards`. Given and returned states are `[layers*2, B, H]`,
+    by layer and then direction.
+
+    If `op` has several layers, the two directions meet only at the top. To merge them after every
+    layer, put several wrappers in a `Sequence`, or give a `CudnnRNN` `is_bidirectional=True`.
+
+    Args:
+        op: A one-way RNN, or any op on sequences.
+        merge_mode: One of `Parallel`'s modes. `"concat"` joins the last axes, and `"none"` returns
+            both outputs.
+        backward: The op for the reversed sequence. `None` means a copy of `op` with its own
+            weights.
+        time_major: Whether sequences are `[T, B, features]`. `None` takes that from the RNNs
+            inside `op`.
     """
 
     def __init__(
