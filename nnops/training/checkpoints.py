@@ -28,7 +28,7 @@ from nnops.training import locking
 from nnops.training.notices import warn
 from nnops.validate import integer
 
-VERSION = 1  # of the record's layout, which docs/training.md describes
+VERSION = 1  # of the record's layout, which docs/format.md describes
 
 PathLike = str | os.PathLike[str]
 Record = dict[str, Any]
