@@ -8,7 +8,7 @@ import numpy as np
 from nnops import engines, settings
 from nnops.errors import ArgumentError, NNOpsError, ShapeError
 from nnops.graph import Program, Spec, Tensor, lower, make_placeholder
-from nnops.graph.passes.rows import Rows, find_rows
+from nnops.graph.passes.rows import Rows
 from nnops.graph.registry import label
 from nnops.graph.spec import as_array
 from nnops.graph.traversal import map_tensors, tensors_in
@@ -84,7 +84,7 @@ def find_cut(call: SampleCall, axes: Sequence[int], is_trusted: bool = False) ->
             continue
         unproven = Cut(axis) if is_trusted else unproven
         try:
-            rows = find_rows(call.program(axis, None), axis)
+            rows = _rows_of(call.program(axis, None))
         except NNOpsError:
             reasons.append(f"it needs to know the size of axis {axis}")
             continue
@@ -103,6 +103,11 @@ def find_cut(call: SampleCall, axes: Sequence[int], is_trusted: bool = False) ->
     if hiding is not None:
         return Hidden(reasons[0])
     raise call.refusal(reasons[0])
+
+
+def _rows_of(program: Program) -> Rows:
+    """Only the batch axis of each input is open."""
+    return Rows(program, [x.shape.index(None) if None in x.shape else None for x in program.inputs])
 
 
 def _index_check(call: SampleCall, rows: Rows) -> Callable[[Sequence[np.ndarray]], None]:
