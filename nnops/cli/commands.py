@@ -130,6 +130,10 @@ def run(
     lengths: Annotated[
         Path | None, Option(metavar="NPY", help="A .npy with each row's length, for RNNs.")
     ] = None,
+    step_mask: Annotated[
+        Path | None,
+        Option(metavar="NPY", help="A .npy of shape [batch, time], true or 1 at each real step."),
+    ] = None,
     reset_states: Annotated[
         bool, Option("--reset-states", help="Forget the state that a stateful op was saved with.")
     ] = False,
@@ -142,7 +146,9 @@ def run(
     from nnops.cli import running
 
     suffixes.check_arrays(outputs)
-    job = running.Job(file, inputs, outputs, lengths, batch_size, batch_axis, reset_states)
+    given = {"lengths": lengths, "step_mask": step_mask}
+    keywords = {name: path for name, path in given.items() if path}
+    job = running.Job(file, inputs, outputs, keywords, batch_size, batch_axis, reset_states)
     report = running.run(job, place, allow_pickle, quiet)
     if as_json:
         terminal.emit(report)
@@ -209,7 +215,7 @@ def import_model(
     """
     from nnops.cli import converting, importing
 
-    target = converting.Target.of(destination, "nnops", override, lengths=False, states=False)
+    target = converting.Target.of(destination, "nnops", override)
     suffixes.check_name(destination, "nnops")
     for given in filter(None, (source, weights, *(samples or ()))):
         target.check_apart_from(given)
@@ -254,6 +260,7 @@ def convert(
     lengths: Annotated[
         bool, Option("--lengths", help="Give an ONNX model or SavedModel a lengths input.")
     ] = False,
+    step_mask: Annotated[bool, Option("--step-mask", help="Give it a step_mask input.")] = False,
     states: Annotated[
         bool, Option("--states", help="Give it inputs and outputs for RNN states.")
     ] = False,
@@ -269,7 +276,9 @@ def convert(
     """
     from nnops.cli import converting
 
-    target = converting.Target.of(destination, to, override, lengths, states)
+    target = converting.Target.of(
+        destination, to, override, lengths=lengths, step_mask=step_mask, states=states
+    )
     suffixes.check_name(destination, target.name)
     target.check_apart_from(source)
     op = converting.read(source, framework, hints or [], place, allow_pickle)

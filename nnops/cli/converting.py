@@ -37,20 +37,20 @@ class Target:
     signature: dict[str, bool]
 
     @classmethod
-    def of(
-        cls, path: Path, name: str | None, override: bool, lengths: bool, states: bool
-    ) -> "Target":
+    def of(cls, path: Path, name: str | None, override: bool, **signature: bool) -> "Target":
         """The checked target, before any work is spent on the source."""
         path, name = as_path(path), name or _BY_SUFFIX.get(path.suffix.lower())
         if name not in _TARGETS:
             fault = f"{name!r} is no target" if name else f"the suffix of {path} names no target"
             raise ArgumentError(f"{fault}; --to takes {', '.join(_TARGETS)}")
-        if (lengths or states) and name not in _WHOLE_MODEL:
-            raise ArgumentError(f"--lengths and --states are for onnx and saved_model, not {name}")
+        if any(signature.values()) and name not in _WHOLE_MODEL:
+            raise ArgumentError(
+                f"--lengths, --step-mask and --states are for onnx and saved_model, not {name}"
+            )
         index = Path(f"{path}.index")  # a tf1 checkpoint's path is a prefix
         if not override and (path.exists() or (name == "tf1" and index.exists())):
             raise ArchiveExistsError(f"{path} exists; pass --override to replace it")
-        return cls(path, name, override, {"lengths": lengths, "states": states})
+        return cls(path, name, override, signature)
 
     def check_apart_from(self, source: Path) -> None:
         """A conversion may keep only a part of its source, and so never replaces it."""

@@ -21,7 +21,6 @@ from nnops.cli.loading import load_op, silenced
 from nnops.cli.outputs import Sink
 from nnops.errors import ArgumentError, ShapeError
 from nnops.files import as_path
-from nnops.graph import Spec
 from nnops.graph.traversal import leaves, tensors_in
 from nnops.module import first_input
 from nnops.module.batches import axis_of_rows
@@ -34,7 +33,7 @@ class Job:
     model: Path
     inputs: list[Path]
     outputs: list[Path]
-    lengths: Path | None
+    keywords: dict[str, Path]  # the call's arrays that have an entry for each row, on axis 0
     batch_size: int  # 0 for all at once
     batch_axis: int | None
     reset_states: bool
@@ -46,15 +45,16 @@ def run(job: Job, place: str | None, allow_pickle: bool, quiet: bool) -> dict[st
     _check_input_count(op, len(job.inputs))
     with ExitStack() as stack:
         stack.enter_context(_stopping_cleanly())
-        inputs = [
-            ArrayFile.opened(stack.enter_context(as_path(path).open("rb")))
-            for path in [*job.inputs, *filter(None, [job.lengths])]
-        ]
-        lengths = inputs.pop() if job.lengths else None
+
+        def opened(path: Path) -> ArrayFile:
+            return ArrayFile.opened(stack.enter_context(as_path(path).open("rb")))
+
+        inputs = list(map(opened, job.inputs))
+        keywords = {name: opened(path) for name, path in job.keywords.items()}
         sink = Sink(targets, stack)
         progress = stack.enter_context(_progress(quiet))
         with silenced():
-            batches = _run_batches(op, inputs, lengths, job, sink, progress)
+            batches = _run_batches(op, inputs, keywords, job, sink, progress)
         return {"op": op.name, "batches": batches, "outputs": sink.publish()}
 
 
@@ -67,7 +67,7 @@ def show(report: dict[str, Any]) -> None:
 def _run_batches(
     op: NNOps,
     inputs: list[ArrayFile],
-    lengths: ArrayFile | None,
+    keywords: dict[str, ArrayFile],
     job: Job,
     sink: Sink,
     progress: Progress,
@@ -75,15 +75,15 @@ def _run_batches(
     def call(axis: int | None, start: int, stop: int) -> Any:
         batch = [file.read(axis, start, stop) for file in inputs]
         rows = None if axis is None else 0
-        keywords = {"lengths": lengths.read(rows, start, stop)} if lengths else {}
-        results = op(arranged(op, batch), training=False, **keywords)
+        named = {name: file.read(rows, start, stop) for name, file in keywords.items()}
+        results = op(arranged(op, batch), training=False, **named)
         if cut and cut.check:
-            cut.check([*batch, *keywords.values()])
+            cut.check([*batch, *named.values()])
         return results
 
     if job.reset_states:
         op.reset_states()
-    cut = _plan(op, inputs, lengths, job)
+    cut = _plan(op, inputs, keywords, job)
     if cut is None:
         results = call(None, 0, 0)
         sink.open(results, [y.shape for y in leaves(results)])
@@ -91,8 +91,9 @@ def _run_batches(
         return 1
 
     total, axes = inputs[0].shape[cut.inputs], cut.outputs
-    if lengths and lengths.shape != (total,):
-        raise ShapeError(f"--lengths must have shape {(total,)}, got {lengths.shape}")
+    for name, file in keywords.items():
+        if file.shape[:1] != (total,):
+            raise ShapeError(f"{name} must have {total} rows, like the input, got {file.shape}")
     is_stateful = any(has_roles(variable, CarriedState) for variable in op.variables)
     task, starts = progress.add_task("", total=total), range(0, total, job.batch_size)
     for start in starts:
@@ -112,7 +113,9 @@ def _run_batches(
     return len(starts)
 
 
-def _plan(op: NNOps, inputs: list[ArrayFile], lengths: ArrayFile | None, job: Job) -> Cut | None:
+def _plan(
+    op: NNOps, inputs: list[ArrayFile], keywords: dict[str, ArrayFile], job: Job
+) -> Cut | None:
     """How to cut the inputs, or `None` to run them whole."""
     carried = [v.read() for v in op.variables if has_roles(v, CarriedState) and v.ndim == 3]
     if kept := max((state.shape[1] for state in carried), default=0):
@@ -126,9 +129,8 @@ def _plan(op: NNOps, inputs: list[ArrayFile], lengths: ArrayFile | None, job: Jo
     sizes = [file.shape[axis] for file in inputs for axis in candidates if axis < len(file.shape)]
     if not job.batch_size or (job.batch_axis is None and max(sizes, default=0) <= job.batch_size):
         return None
-    specs = [Spec(file.shape, file.dtype) for file in inputs]
     try:
-        cut = find_cut(op, specs, lengths is not None, job.batch_axis)
+        cut = find_cut(op, inputs, keywords, job.batch_axis)
     except ArgumentError:
         if job.batch_axis is None and all(f.shape[:1] <= (job.batch_size,) for f in inputs):
             return None  # one batch was all that was asked for
@@ -151,7 +153,7 @@ def _check_input_count(op: NNOps, count: int) -> None:
 def _checked_targets(job: Job) -> list[Path]:
     """Outputs replace what is there, but never what the run reads."""
     model = as_path(job.model)
-    read = [model, model / FOLDER_FILE, *job.inputs, *filter(None, [job.lengths])]
+    read = [model, model / FOLDER_FILE, *job.inputs, *job.keywords.values()]
     taken = {os.path.realpath(as_path(path)) for path in read}
     for path in map(as_path, job.outputs):
         if os.path.realpath(path) in taken:

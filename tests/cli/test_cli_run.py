@@ -53,6 +53,32 @@ def test_any_layout_of_input(nnops_command, time_major, convert):
         assert_same_bits(np.load(name), expected)
 
 
+@pytest.mark.parametrize("time_major", [False, True])
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.float64])
+def test_a_step_mask_is_cut_with_its_rows(nnops_command, time_major, dtype):
+    op = N.GRU(2, time_major=time_major, return_states=True)
+    save(op)
+    rows, steps = X.shape[time_major], X.shape[1 - time_major]
+    mask = np.arange(rows * steps).reshape(rows, steps) % 3 > 0  # with gaps, unlike any lengths
+    lengths = np.arange(rows) % 4 + 1
+    np.save("mask.npy", mask.astype(dtype)), np.save("n.npy", lengths)
+    line = "run m x.npy --step-mask mask.npy -o y.npy -o h.npy --batch-size 2 --json"
+    for option, more in ("", {}), (" --lengths n.npy", {"lengths": lengths}):
+        assert nnops_command(line + option).json["batches"] == (rows + 1) // 2
+        for name, expected in zip(("y.npy", "h.npy"), op(X, step_mask=mask, **more), strict=True):
+            assert_same_bits(np.load(name), expected)
+
+
+@pytest.mark.parametrize("batch_size", [0, 2])
+@pytest.mark.parametrize("shape", [(8, 5), (7, 4), (7,), ()])
+def test_a_step_mask_of_another_shape_is_refused(nnops_command, shape, batch_size):
+    save(N.GRU(2))
+    np.save("mask.npy", np.ones(shape, bool))
+    line = f"run m x.npy --step-mask mask.npy --batch-size {batch_size} -o"
+    assert "step_mask" in nnops_command(f"{line} y.npy", status=2).err
+    assert "given twice" in nnops_command(f"{line} mask.npy", status=2).err
+
+
 def test_an_empty_input(nnops_command):
     y = save(N.GRU(2), X[:0])
     assert not nnops_command("run m x.npy -o y.npy -q").out
@@ -277,3 +303,8 @@ def test_convert_a_whole_model_to_onnx(nnops_command):
     nnops_command("convert m m.onnx --lengths")
     (found,) = runtime.InferenceSession("m.onnx").run(None, {"x": X, "lengths": lengths})
     np.testing.assert_allclose(found, y, atol=1e-5)
+
+    mask = X[..., 0] > 0
+    nnops_command("convert m masked.onnx --step-mask")
+    (found,) = runtime.InferenceSession("masked.onnx").run(None, {"x": X, "step_mask": mask})
+    np.testing.assert_allclose(found, model(X, step_mask=mask), atol=1e-5)
