@@ -9,6 +9,7 @@ from nnops import roles as role
 from nnops.backend import (
     control,
     elementwise,
+    functions,
     initializers,
     losses,
     metrics,
@@ -30,7 +31,7 @@ from nnops.backend import (
 )
 from nnops.backend.control import *
 from nnops.backend.elementwise import *
-from nnops.backend.functions import Function, eval, function, gradients
+from nnops.backend.functions import *
 from nnops.backend.products import *
 from nnops.backend.queries import *
 from nnops.backend.random import *
@@ -43,13 +44,11 @@ from nnops.backend.sorting import *
 from nnops.backend.state import *
 from nnops.backend.windows import *
 from nnops.graph import Tensor, Variable
-from nnops.graph.compose import cast, matmul, power, transpose
-from nnops.graph.mode import is_training, set_training
 from nnops.settings import get_rng
 
 __all__ = ["role", "initializers", "regularizers", "losses", "metrics", "optimizers", "schedules"]
-__all__ += ["Tensor", "Variable", "cast", "matmul", "power", "transpose"]
-__all__ += ["Function", "function", "eval", "gradients", "is_training", "set_training", "get_rng"]
+__all__ += ["Tensor", "Variable", "get_rng"]
+__all__ += functions.__all__
 __all__ += elementwise.__all__
 __all__ += control.__all__
 __all__ += products.__all__

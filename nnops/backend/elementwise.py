@@ -1,13 +1,12 @@
 """Elementwise functions and activations. Operands broadcast as in NumPy."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from nnops.graph import Tensor, apply, as_tensor
-from nnops.graph.compose import as_float, binary, cast, promote
+from nnops.graph.compose import as_float, binary, cast, power, promote
 from nnops.graph.spec import BOOL
 
 __all__ = [
@@ -17,6 +16,7 @@ __all__ = [
     "divide",
     "floor_divide",
     "mod",
+    "power",
     "maximum",
     "minimum",
     "negative",
@@ -53,6 +53,7 @@ __all__ = [
     "isnan",
     "isinf",
     "isfinite",
+    "cast",
     "identity",
     "stop_gradient",
     "linear",
@@ -70,49 +71,134 @@ __all__ = [
 ]
 
 
-def _named(function: Callable[..., Tensor], name: str, doc: str) -> Callable[..., Tensor]:
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = doc
-    return function
+def exp(x: Any) -> Tensor:
+    """`e ** x`."""
+    return apply("exp", as_float(x))
 
 
-def _unary(
-    name: str, doc: str, convert: Callable[[Any], Tensor] = as_float
-) -> Callable[..., Tensor]:
-    return _named(lambda x: apply(name, convert(x)), name, doc)
+def expm1(x: Any) -> Tensor:
+    """`exp(x) - 1`, accurate near zero."""
+    return apply("expm1", as_float(x))
 
 
-def _binary(name: str, doc: str) -> Callable[..., Tensor]:
-    return _named(lambda x1, x2: binary(name, x1, x2), name, doc)
+def log(x: Any) -> Tensor:
+    """The natural logarithm."""
+    return apply("log", as_float(x))
 
 
-exp = _unary("exp", "`e ** x`.")
-expm1 = _unary("expm1", "`exp(x) - 1`, accurate near zero.")
-log = _unary("log", "The natural logarithm.")
-log1p = _unary("log1p", "`log(1 + x)`, accurate near zero.")
-sqrt = _unary("sqrt", "The square root.")
-sin = _unary("sin", "The sine, in radians.")
-cos = _unary("cos", "The cosine, in radians.")
-erf = _unary("erf", "The error function.")
-tanh = _unary("tanh", "The hyperbolic tangent.")
-sigmoid = _unary("sigmoid", "`1 / (1 + exp(-x))`.")
-floor = _unary("floor", "The largest whole number not above `x`.")
-negative = _unary("negative", "`-x`.", as_tensor)
-abs = _unary("abs", "The absolute value.", as_tensor)
-sign = _unary("sign", "-1, 0 or 1.", as_tensor)
-stop_gradient = _unary("stop_gradient", "`x`, treated as a constant by gradients.", as_tensor)
+def log1p(x: Any) -> Tensor:
+    """`log(1 + x)`, accurate near zero."""
+    return apply("log1p", as_float(x))
 
-add = _binary("add", "`x1 + x2`.")
-subtract = _binary("subtract", "`x1 - x2`.")
-multiply = _binary("multiply", "`x1 * x2`.")
-divide = _binary("divide", "`x1 / x2`, in floats.")
-floor_divide = _binary("floor_divide", "`x1 // x2`.")
-mod = _binary("mod", "`x1 % x2`, with the sign of `x2`.")
-maximum = _binary("maximum", "The larger of each pair; NaN if either is.")
-minimum = _binary("minimum", "The smaller of each pair; NaN if either is.")
-equal = _binary("equal", "Whether each pair is equal.")
-less = _binary("less", "`x1 < x2`.")
-less_equal = _binary("less_equal", "`x1 <= x2`.")
+
+def sqrt(x: Any) -> Tensor:
+    """The square root."""
+    return apply("sqrt", as_float(x))
+
+
+def sin(x: Any) -> Tensor:
+    """The sine, in radians."""
+    return apply("sin", as_float(x))
+
+
+def cos(x: Any) -> Tensor:
+    """The cosine, in radians."""
+    return apply("cos", as_float(x))
+
+
+def erf(x: Any) -> Tensor:
+    """The error function."""
+    return apply("erf", as_float(x))
+
+
+def tanh(x: Any) -> Tensor:
+    """The hyperbolic tangent."""
+    return apply("tanh", as_float(x))
+
+
+def sigmoid(x: Any) -> Tensor:
+    """`1 / (1 + exp(-x))`."""
+    return apply("sigmoid", as_float(x))
+
+
+def floor(x: Any) -> Tensor:
+    """The largest whole number not above `x`."""
+    return apply("floor", as_float(x))
+
+
+def negative(x: Any) -> Tensor:
+    """`-x`."""
+    return apply("negative", as_tensor(x))
+
+
+def abs(x: Any) -> Tensor:
+    """The absolute value."""
+    return apply("abs", as_tensor(x))
+
+
+def sign(x: Any) -> Tensor:
+    """-1, 0 or 1."""
+    return apply("sign", as_tensor(x))
+
+
+def stop_gradient(x: Any) -> Tensor:
+    """`x`, treated as a constant by gradients."""
+    return apply("stop_gradient", as_tensor(x))
+
+
+def add(x1: Any, x2: Any) -> Tensor:
+    """`x1 + x2`."""
+    return binary("add", x1, x2)
+
+
+def subtract(x1: Any, x2: Any) -> Tensor:
+    """`x1 - x2`."""
+    return binary("subtract", x1, x2)
+
+
+def multiply(x1: Any, x2: Any) -> Tensor:
+    """`x1 * x2`."""
+    return binary("multiply", x1, x2)
+
+
+def divide(x1: Any, x2: Any) -> Tensor:
+    """`x1 / x2`, in floats."""
+    return binary("divide", x1, x2)
+
+
+def floor_divide(x1: Any, x2: Any) -> Tensor:
+    """`x1 // x2`."""
+    return binary("floor_divide", x1, x2)
+
+
+def mod(x1: Any, x2: Any) -> Tensor:
+    """`x1 % x2`, with the sign of `x2`."""
+    return binary("mod", x1, x2)
+
+
+def maximum(x1: Any, x2: Any) -> Tensor:
+    """The larger of each pair; NaN if either is."""
+    return binary("maximum", x1, x2)
+
+
+def minimum(x1: Any, x2: Any) -> Tensor:
+    """The smaller of each pair; NaN if either is."""
+    return binary("minimum", x1, x2)
+
+
+def equal(x1: Any, x2: Any) -> Tensor:
+    """Whether each pair is equal."""
+    return binary("equal", x1, x2)
+
+
+def less(x1: Any, x2: Any) -> Tensor:
+    """`x1 < x2`."""
+    return binary("less", x1, x2)
+
+
+def less_equal(x1: Any, x2: Any) -> Tensor:
+    """`x1 <= x2`."""
+    return binary("less_equal", x1, x2)
 
 
 def identity(x: Any, name: str | None = None) -> Tensor:

@@ -13,7 +13,7 @@ from nnops.backend.measures import declare, measure_of
 from nnops.backend.updates import Updates, as_updates, assigning
 from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph import Program, Tensor, Update, apply, as_tensor, items, lower
-from nnops.graph.mode import is_training
+from nnops.graph.mode import is_training, set_training
 from nnops.graph.passes.lowering import live_nodes
 from nnops.graph.spec import as_array, compatible
 from nnops.graph.traversal import (
@@ -25,6 +25,8 @@ from nnops.graph.traversal import (
     with_tensors,
 )
 from nnops.graph.variable import lock_across_forks
+
+__all__ = ["function", "Function", "eval", "gradients", "is_training", "set_training"]
 
 _EVAL_CACHE_SIZE = 16
 

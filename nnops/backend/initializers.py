@@ -43,7 +43,8 @@ class Initializer:
     def __init__(self, draw: Callable[..., np.ndarray], **options: Any) -> None:
         self._draw, self.options = draw, options
         self.name = draw.__name__
-        self.__doc__ = draw.__doc__
+        # `help` shows no signature for an instance.
+        self.__doc__ = f"{self.name}{inspect.signature(draw)}\n\n{inspect.getdoc(draw)}"
 
     def __call__(self, *args: Any, dtype: Any = None, **options: Any) -> Any:
         if "shape" in options:

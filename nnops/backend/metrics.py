@@ -192,79 +192,98 @@ def _average(given: str | None, classes: int | None, choices: tuple[str, ...], n
 
 
 def _class_metric(
-    name: str, doc: str, formula: Callable[[Any, Any, Any], Any]
-) -> Callable[..., Tensor]:
+    formula: Callable[[Any, Any, Any], Any],
+    y_true: Any,
+    y_pred: Any,
+    threshold: float,
+    name: str,
+    average: str | None,
+    classes: int | None,
+    weights: Any,
+) -> Tensor:
     """`formula` takes the rows that were rightly predicted, that were predicted, and that are."""
-    default_name = name
+    labels, scores = as_tensor(y_true), as_tensor(y_pred)
+    if classes is None and _scores_each_class(labels, scores):
+        classes = _class_count(scores, name)
+    how = _average(average, classes and positive(classes, "classes"), _AVERAGES, name)
+    if classes is None:
+        columns = None if how == "binary" or scores.ndim < 2 else _class_count(scores, name)
+        if scores.dtype.kind == "i":
+            scores = _checked_classes(scores, 2, weights, name)
+        pair = [_decisions(labels, scores, weights, name), scores > threshold]
+        truth, predicted = (_table(x, columns) for x in pair)
+        weighted = _weight_table(weights, pair[0], columns, name)
+        if how != "binary" and truth.shape[1] == 1:  # The average is over both classes.
+            truth, predicted = (concatenate([~x, x], 1) for x in (truth, predicted))
+    else:
+        pair = [_checked_classes(x, classes, weights, name) for x in _classes(labels, scores)]
+        truth, predicted = (E.equal(_table(x, 1), arange(classes)) for x in pair)
+        weighted = _weight_table(weights, pair[0], 1, name)
+    totals = tuple(R.sum(weighted * x, 0) for x in (truth & predicted, predicted, truth))
 
-    def metric(
-        y_true: Any,
-        y_pred: Any,
-        threshold: float = 0.5,
-        name: str | None = None,
-        *,
-        average: str | None = None,
-        classes: int | None = None,
-        weights: Any = None,
-    ) -> Tensor:
-        name, labels, scores = name or default_name, as_tensor(y_true), as_tensor(y_pred)
-        if classes is None and _scores_each_class(labels, scores):
-            classes = _class_count(scores, name)
-        how = _average(average, classes and positive(classes, "classes"), _AVERAGES, name)
-        if classes is None:
-            columns = None if how == "binary" or scores.ndim < 2 else _class_count(scores, name)
-            if scores.dtype.kind == "i":
-                scores = _checked_classes(scores, 2, weights, name)
-            pair = [_decisions(labels, scores, weights, name), scores > threshold]
-            truth, predicted = (_table(x, columns) for x in pair)
-            weighted = _weight_table(weights, pair[0], columns, name)
-            if how != "binary" and truth.shape[1] == 1:  # The average is over both classes.
-                truth, predicted = (concatenate([~x, x], 1) for x in (truth, predicted))
-        else:
-            pair = [_checked_classes(x, classes, weights, name) for x in _classes(labels, scores)]
-            truth, predicted = (E.equal(_table(x, 1), arange(classes)) for x in pair)
-            weighted = _weight_table(weights, pair[0], 1, name)
-        totals = tuple(R.sum(weighted * x, 0) for x in (truth & predicted, predicted, truth))
+    def combined(right: Values, predicted: Values, actual: Values) -> Values:
+        if how == "micro":
+            return formula(right.sum(), predicted.sum(), actual.sum())
+        each = formula(right, predicted, actual)
+        if how == "binary":
+            return each[-1]
+        # A class that is neither there nor predicted does not count; a label's column does.
+        is_counted = predicted + actual > (0 if classes or not columns or columns == 1 else -1)
+        counts = actual if how == "weighted" else is_counted
+        return _share((each * counts).sum(), counts.sum())
 
-        def combined(right: Values, predicted: Values, actual: Values) -> Values:
-            if how == "micro":
-                return formula(right.sum(), predicted.sum(), actual.sum())
-            each = formula(right, predicted, actual)
-            if how == "binary":
-                return each[-1]
-            # A class that is neither there nor predicted does not count; a label's column does.
-            is_counted = predicted + actual > (0 if classes or not columns or columns == 1 else -1)
-            counts = actual if how == "weighted" else is_counted
-            return _share((each * counts).sum(), counts.sum())
-
-        return declare(E.identity(combined(*totals), name), Measure("max", totals, combined))
-
-    metric.__name__ = metric.__qualname__ = name
-    metric.__doc__ = f"""{doc}
-
-    Labels with the scores' shape are 0 or 1, and each score above `threshold` predicts a 1.
-    Otherwise they are class numbers, for scores `[..., classes]` or, given the number of `classes`,
-    for predicted class numbers. `average` is scikit-learn's: by default `"binary"` for two classes
-    and `"macro"` for more.
-    """
-    return metric
+    return declare(E.identity(combined(*totals), name), Measure("max", totals, combined))
 
 
-precision = _class_metric(
-    "precision",
-    "The share of a class's predictions that are right.",
-    lambda right, predicted, actual: _share(right, predicted),
-)
-recall = _class_metric(
-    "recall",
-    "The share of a class's rows that are found.",
-    lambda right, predicted, actual: _share(right, actual),
-)
-f1 = _class_metric(
-    "f1",
-    "The harmonic mean of precision and recall.",
-    lambda right, predicted, actual: _share(2 * right, predicted + actual),
-)
+def precision(
+    y_true: Any,
+    y_pred: Any,
+    threshold: float = 0.5,
+    name: str | None = None,
+    *,
+    average: str | None = None,
+    classes: int | None = None,
+    weights: Any = None,
+) -> Tensor:
+    def formula(right: Values, predicted: Values, actual: Values) -> Values:
+        return _share(right, predicted)
+
+    name = name or "precision"
+    return _class_metric(formula, y_true, y_pred, threshold, name, average, classes, weights)
+
+
+def recall(
+    y_true: Any,
+    y_pred: Any,
+    threshold: float = 0.5,
+    name: str | None = None,
+    *,
+    average: str | None = None,
+    classes: int | None = None,
+    weights: Any = None,
+) -> Tensor:
+    def formula(right: Values, predicted: Values, actual: Values) -> Values:
+        return _share(right, actual)
+
+    name = name or "recall"
+    return _class_metric(formula, y_true, y_pred, threshold, name, average, classes, weights)
+
+
+def f1(
+    y_true: Any,
+    y_pred: Any,
+    threshold: float = 0.5,
+    name: str | None = None,
+    *,
+    average: str | None = None,
+    classes: int | None = None,
+    weights: Any = None,
+) -> Tensor:
+    def formula(right: Values, predicted: Values, actual: Values) -> Values:
+        return _share(2 * right, predicted + actual)
+
+    name = name or "f1"
+    return _class_metric(formula, y_true, y_pred, threshold, name, average, classes, weights)
 
 
 def auc(

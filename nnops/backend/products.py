@@ -1,4 +1,4 @@
-"""Products beyond `matmul`: `einsum`, `tensordot` and attention."""
+"""Products of tensors, and attention."""
 
 import functools
 import math
@@ -20,7 +20,7 @@ from nnops.graph.primitives.attention import attend
 from nnops.graph.spec import BOOL, as_axis, compatible
 from nnops.validate import dropout_level, flag, integer, is_integer
 
-__all__ = ["einsum", "tensordot", "attention"]
+__all__ = ["matmul", "einsum", "tensordot", "attention"]
 
 Labels = Sequence[Hashable]
 

@@ -20,6 +20,7 @@ __all__ = [
     "broadcast_to",
     "expand_dims",
     "squeeze",
+    "transpose",
     "swapaxes",
     "moveaxis",
     "flip",
