@@ -32,21 +32,27 @@ class NNOpsError(Exception):
 
     @classmethod
     def of_op(cls, predicate: str) -> Self:
-        """An error that goes on from its op's name, as "expects 3 features" does."""
+        """Make an error whose message goes on from an op's name, as "expects 3 features" does.
+
+        Raise it in an op's `_apply` or `_initialize`. The call puts the op's name in front.
+        """
         error = cls(predicate)
         error.lacks_subject = True
         return error
 
 
 class ArgumentError(NNOpsError, ValueError):
-    """An argument or setting has a value that cannot be used."""
+    """An argument or setting has a value that cannot be used, or a placeholder is not fed."""
 
 
 class ShapeError(NNOpsError, ValueError):
     """A tensor or array has the wrong rank or size.
 
-    An engine knows no ops, so it gives the `primitive` that met a bad index or length, and the
-    `size` of the axis. `blame` then puts the op's name in the message.
+    Args:
+        *args: The message.
+        primitive: Set by an engine, which knows no ops: the primitive that met a bad index or
+            length.
+        size: Set with `primitive`: the size of the axis.
     """
 
     def __init__(self, *args: object, primitive: str | None = None, size: int | None = None):
@@ -54,6 +60,7 @@ class ShapeError(NNOpsError, ValueError):
         self.reason, self.primitive, self.size = args[0] if args else "", primitive, size
 
     def blame(self, place: str) -> None:
+        """Name the op at `place` in the message, where an engine named only the primitive."""
         if self.primitive:
             self.args, self.primitive = (f"{place}: {self.reason}",), None
 
@@ -67,7 +74,7 @@ class DTypeError(NNOpsError, TypeError):
 
 
 class UnsupportedError(NNOpsError, AttributeError):
-    """An op lacks an optional member, such as a transpose."""
+    """An op lacks an optional member, such as `op.T` where there is no transpose."""
 
 
 class EngineError(NNOpsError, RuntimeError):
@@ -75,7 +82,12 @@ class EngineError(NNOpsError, RuntimeError):
 
 
 class NoGradientError(EngineError, LookupError):
-    """A gradient would have to pass through a function that has none."""
+    """A gradient would have to pass through a function that has none.
+
+    Args:
+        primitive: The function's name.
+        place: The op that called it, if that is known.
+    """
 
     def __init__(self, primitive: str, place: str | None = None):
         super().__init__(primitive, place)
@@ -91,11 +103,11 @@ class ClusterError(NNOpsError, RuntimeError):
 
 
 class MissingPackageError(NNOpsError, ImportError):
-    """A feature needs a package that is not installed."""
+    """A feature needs a package that is not installed. The message says how to install it."""
 
 
 class ArchiveError(NNOpsError, ValueError):
-    """A file cannot be read or written."""
+    """A file cannot be read or written, or is damaged."""
 
 
 class ArchiveNotFoundError(ArchiveError, FileNotFoundError):

@@ -40,6 +40,7 @@ def make_constant(array: np.ndarray, name: str | None = None) -> Tensor:
 
 
 def is_placeholder(x: object) -> bool:
+    """Whether `x` is an input made by `K.placeholder`."""
     return isinstance(x, Tensor) and x.primitive == "placeholder"
 
 

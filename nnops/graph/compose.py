@@ -37,7 +37,7 @@ def as_tensor(value: Any, dtype: Any = None) -> Tensor:
 
 
 def cast(x: Any, dtype: Any) -> Tensor:
-    """`x` in another dtype. Floats become integers by dropping the fraction."""
+    """`x` in another dtype, where `None` is `floatX`. Floats become integers by truncation."""
     dtype = as_dtype(dtype)
     tensor = as_tensor(x, dtype) if dtype.kind == "f" and not holds_tensor(x) else as_tensor(x)
     return apply("cast", tensor, dtype=dtype.name)
@@ -100,7 +100,10 @@ def power(x: Any, exponent: Any) -> Tensor:
 
 
 def matmul(a: Any, b: Any) -> Tensor:
-    """NumPy's `matmul`, in floats: a vector is a row or a column, and leading axes broadcast."""
+    """NumPy's `matmul`, in floats: `[..., n, k]` times `[..., k, m]` gives `[..., n, m]`.
+
+    Leading axes broadcast. A vector is a row on the left and a column on the right.
+    """
     left, right = promote(a, b, floats=True)
     product = apply(
         "matmul",

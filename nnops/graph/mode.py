@@ -39,13 +39,13 @@ def changed(**fields: Any) -> Iterator[None]:
 
 
 def set_training(flag: bool) -> None:
-    """Set what `training=None` means from now on. It is off at start."""
+    """Set the process's training flag, which `training=None` follows. It starts off."""
     global _default
     _default = bool(flag)
 
 
 def is_training() -> bool:
-    """The mode pinned by the enclosing op call, or else the process's flag."""
+    """Whether the enclosing op call is for training or, outside one, the flag is on."""
     training, questions, *_ = context()
     if training is None and questions is not None:
         questions.append(_default)

@@ -31,6 +31,7 @@ def _reduction(name: str) -> Callable[..., "Tensor"]:
     def method(self: "Tensor", axis: Any = None, keepdims: bool = False) -> "Tensor":
         return getattr(_backend(), name)(self, axis, keepdims)
 
+    method.__doc__ = f"`K.{name}` of this tensor."
     return method
 
 
@@ -50,13 +51,21 @@ def _identified(spec: Spec) -> Spec:
 
 
 class Tensor:
-    """The result of applying `primitive` to `inputs`. It has no value until a function runs it.
+    """An immutable symbolic value, with a dtype and a static shape.
 
-    `a == b` compares elements, but its truth value is `a is b`, so tensors can be keys and be
-    looked for in lists.
-    A primitive with several results gives a node whose `parts` describe them; `item` picks one.
-    `sizes` is `shape` with an identity for each unknown size, and `symbolic` has the same for the
-    entries of a short integer tensor.
+    Tensors come from `K.placeholder`, `K.constant`, `K.variable` and any function of them. Do not
+    call the constructor. A tensor has no value until a function runs it, and `repr` never computes.
+
+    It has NumPy's operators and indexing, but an array may index only one axis at a time. `sum`,
+    `mean`, `max` and `min` are also methods, which take `axis` and `keepdims`. `a == b` compares
+    elements, but its truth value is `a is b`, so tensors can be dictionary keys and be looked for
+    in lists. Any other tensor has no truth value.
+
+    Attributes:
+        shape (Shape): A tuple of sizes, with `None` for an axis of any size. Like TensorFlow's
+            shapes, it has `as_list()` and `ndims`.
+        dtype (numpy.dtype): The element type.
+        name (str | None): The name that it was given, if any.
     """
 
     __slots__ = (
@@ -91,12 +100,13 @@ class Tensor:
         self.primitive = primitive
         self.inputs = inputs
         self.attrs = attrs or _NO_ATTRS
+        # A primitive with several results gives a node whose `parts` describe them.
         self.parts = tuple(map(_identified, spec)) if isinstance(spec, list) else None
         sizes, dtype = ((), BOOL) if isinstance(spec, list) else _identified(spec)
-        self.sizes: tuple[Dim, ...] = tuple(sizes)
+        self.sizes: tuple[Dim, ...] = tuple(sizes)  # with an identity for each unknown size
         self.shape = Shape(map(known, sizes))
         self.dtype: np.dtype = dtype
-        self.symbolic: np.ndarray | None = None
+        self.symbolic: np.ndarray | None = None  # the same for a short integer tensor's entries
         if may_hold_sizes(self.shape, dtype):
             if primitive == "constant":
                 self.symbolic = self.attrs["value"].astype(object)
@@ -109,25 +119,30 @@ class Tensor:
 
     @property
     def spec(self) -> Spec:
+        """The shape and the dtype, as a pair."""
         return Spec(self.shape, self.dtype)
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def T(self) -> "Tensor":
+        """The tensor with its axes reversed."""
         return _compose().transpose(self)
 
     def get_shape(self) -> Shape:
+        """`shape`, under TensorFlow's name."""
         return self.shape
 
     def reshape(self, *shape: Any) -> "Tensor":
-        """The sizes are given one after another, or as one list."""
+        """`K.reshape`, with the sizes given one after another or as one list."""
         is_listed = len(shape) == 1 and not _is_one_size(shape[0])
         return _backend().reshape(self, shape[0] if is_listed else shape)
 
     def astype(self, dtype: Any) -> "Tensor":
+        """The tensor in another dtype, as `K.cast` gives it."""
         return _compose().cast(self, dtype)
 
     sum, mean, max, min = map(_reduction, ("sum", "mean", "max", "min"))

@@ -52,13 +52,15 @@ def _frozen(array: np.ndarray) -> np.ndarray:
 
 
 class Variable(Tensor):
-    """A tensor with a value that lasts between calls.
+    """A tensor with a value that lasts between calls. Make one with `K.variable`.
 
-    `value` is an array that the variable may keep, or a function that reads one at first use.
-    An axis of unknown size may change its size with each assignment.
+    Read it with `numpy()` or `K.get_value`, and assign it with `K.set_value` or a function's
+    `updates`. An axis of unknown size, as in an RNN's carried state, may change its size with each
+    assignment.
 
-    An engine that keeps its own copy calls `storage` once, `refresh` before each step and
-    `changed_in` after a step that assigned to it.
+    Attributes:
+        trainable (bool): Set it to `False` to freeze the variable, so that optimizers skip it.
+        roles (tuple): What the variable is for; see `K.role`.
     """
 
     changes: ClassVar[int] = (
@@ -77,6 +79,7 @@ class Variable(Tensor):
     )
 
     def __init__(self, value: np.ndarray | Loader, spec: Spec, name: str | None = None) -> None:
+        # `value` is an array that the variable may keep, or a function that reads one at first use.
         super().__init__("variable", (), None, spec, name)
         self.trainable = True
         self.initial: Any = None  # the number or named initializer that it started from, if any
@@ -96,10 +99,12 @@ class Variable(Tensor):
 
     @property
     def is_loaded(self) -> bool:
+        """Whether the value is in memory, and no longer waits to be read from a file or drawn."""
         return self._loader is None
 
     @property
     def is_lent(self) -> bool:
+        """Whether outside code may assign to it, as after `K.as_tf_variable`."""
         return self._lent is not None
 
     def read(self) -> np.ndarray:
@@ -119,6 +124,7 @@ class Variable(Tensor):
             return self._host
 
     def numpy(self) -> np.ndarray:
+        """A copy of the value."""
         return np.array(self.read())
 
     def checked(self, value: Any) -> np.ndarray:
@@ -138,7 +144,11 @@ class Variable(Tensor):
                 self._current = (self._lent,)
 
     def storage(self, key: Hashable, create: Callable[[np.ndarray], AnyStorage]) -> AnyStorage:
-        """The engine's copy filed under `key`, made from the value at first use."""
+        """The engine's copy filed under `key`, made from the value at first use.
+
+        An engine calls this once, `refresh` before each step, and `changed_in` after a step that
+        assigned to its copy.
+        """
         with lock:
             if key not in self._storages:
                 self._storages[key] = create(self.read())
