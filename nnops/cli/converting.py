@@ -96,7 +96,8 @@ def read(
     try:
         return interop.import_rnn(path, framework, **given)
     except HintError as error:
-        raise HintError(f"{error}\nHere, a hint is written --hint NAME=VALUE.") from None
+        error.add_note("Here, write --hint NAME=VALUE for a hint, and --from FRAMEWORK for source.")
+        raise
 
 
 def _hints(texts: list[str]) -> dict[str, Any]:

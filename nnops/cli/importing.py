@@ -16,19 +16,15 @@ from nnops.archive import serialize
 from nnops.cli import samples, terminal
 from nnops.cli.arrays import ArrayFile
 from nnops.cli.terminal import Report, brief, counted, say
-from nnops.errors import ArgumentError, IncompatibleWeightsError, NNOpsError
+from nnops.errors import ArgumentError, NNOpsError
 from nnops.files import as_path
 from nnops.graph.traversal import leaves
 from nnops.interop.comparison import port_dtype
 from nnops.interop.keras.reference import run_keras
 from nnops.interop.models import framework_of
+from nnops.interop.rnn import HintError
 from nnops.ops import Model
 
-_OPTIONS = {
-    "constants=": "--constant NAME=VALUE",
-    "input_shapes=": "--input-shape NAME=SIZES",
-    "weights=": "--weights ",
-}
 _TOLERANCES = {"float16": 2e-2}  # of the largest output; the others have _TOLERANCE
 _TOLERANCE = 1e-3
 
@@ -62,11 +58,12 @@ def run(job: Job, destination: Path, override: bool, sample_files: list[Path]) -
             constants=job.constants or None,
             input_shapes=job.input_shapes or None,
         )
-    except (IncompatibleWeightsError, ArgumentError) as error:
-        text = str(error)
-        for argument, option in _OPTIONS.items():
-            text = text.replace(argument, option)
-        raise type(error)(text) from None
+    except (HintError, ArgumentError) as error:
+        error.add_note(
+            "Here, write --constant NAME=VALUE for constants, --input-shape NAME=SIZES for "
+            "input_shapes, and --weights FILE for weights."
+        )
+        raise
     sample = given or _made_up(model)
     comparison = _compared(job, model, sample) if sample else None
     is_right = not comparison or comparison["close"]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, redirect_stdout
 from pathlib import Path
 
-from nnops.archive.reader import Reader
+from nnops.archive.reader import Reader, holds_pickle
 from nnops.archive.source import Source
 from nnops.cli.outline import joined
 from nnops.errors import ArgumentError
@@ -20,6 +20,11 @@ def silenced() -> AbstractContextManager[io.StringIO]:
 def load_op(path: Path, place: str | None, allow_pickle: bool) -> NNOps:
     """The op at `place`, or the only one, with the values that it was saved with."""
     with Source(path) as source:
+        if holds_pickle(source.manifest) and not allow_pickle:
+            raise ArgumentError(
+                f"{path} holds pickled code, which runs when loaded; "
+                "pass --allow-pickle if you trust it"
+            )
         with source.blamed(), silenced():
             root = Reader(source, allow_pickle).read(force=True).root
         if "structure_only" in source.manifest["requires"]:

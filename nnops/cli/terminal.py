@@ -17,12 +17,6 @@ Report = dict[str, Any]  # what `--json` prints
 FAILED, TROUBLE = 1, 2  # the exit statuses: a check said no; the command could not do its work
 
 _LONGEST_CELL = 200
-# The library's errors name its arguments.
-_OPTIONS = {
-    "allow_pickle=True": "--allow-pickle",
-    "override=True": "--override",
-    'source="cudnn"': "--from cudnn",
-}
 
 
 def plain(text: object) -> str:
@@ -45,19 +39,17 @@ def note(line: str) -> None:
 def explanation(error: BaseException) -> str:
     if isinstance(error, MemoryError):
         return f"there is not enough memory{f' ({error})' if str(error) else ''}"
-    text = str(error)
     if isinstance(error, OSError) and error.filename and error.strerror:
-        text = f"{error.filename}: {error.strerror}"
-    for argument, option in _OPTIONS.items():
-        text = text.replace(argument, option)
-    return text
+        return f"{error.filename}: {error.strerror}"
+    return str(error)
 
 
 def complain(error: BaseException) -> None:
     text = explanation(error)
     first, *rest = text.split("\n") if isinstance(error, IncompatibleWeightsError) else [text]
     note(f"error: {first}")
-    for line in rest:  # indented, so that a name with a newline cannot pass for a message
+    # Indented, so that a name with a newline cannot pass for a message.
+    for line in (*rest, *getattr(error, "__notes__", ())):
         print(f"  {plain(line)}", file=sys.stderr)
 
 

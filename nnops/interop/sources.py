@@ -16,7 +16,7 @@ from nnops.interop.keras.files import MEMBERS, open_file
 from nnops.interop.keras.rnn_writer import WeightList
 from nnops.interop.onnx import rnn as onnx
 from nnops.interop.onnx.graph import load
-from nnops.interop.rnn import Candidate, Hints, cntk, cudnn, torch
+from nnops.interop.rnn import Candidate, HintError, Hints, cntk, cudnn, torch
 from nnops.interop.tensorflow import checkpoint
 from nnops.interop.tensorflow import rnn as tf1
 from nnops.interop.torch_file import from_torch_file
@@ -154,7 +154,8 @@ def _find_in_path(
     if kind in _READERS:
         return _find_by_name(_READERS[kind](path), framework, hints)
     if kind in _UNREADABLE:
-        raise IncompatibleWeightsError(f"it is {_UNREADABLE[kind]}")
+        error = HintError if kind is None else IncompatibleWeightsError
+        raise error(f"it is {_UNREADABLE[kind]}")
     _expect(framework, "onnx" if kind == "onnx" else "keras")
     if kind == "onnx":
         return onnx.find(load(path), path.parent, hints)
@@ -177,7 +178,7 @@ def _find_by_name(arrays: Arrays, framework: str | None, hints: Hints) -> list[C
     if found:
         return found
     if framework != "cudnn" and (other := next(filter(by_scheme.get, by_scheme), None)):
-        raise IncompatibleWeightsError(
+        raise HintError(
             f"it holds no {framework} LSTM, GRU or plain RNN, but one from {other}. "
             f"Pass source={other!r}, or none"
         )
@@ -192,4 +193,4 @@ def _find_by_name(arrays: Arrays, framework: str | None, hints: Hints) -> list[C
 
 def _expect(framework: str | None, detected: str) -> None:
     if framework not in (None, detected):
-        raise IncompatibleWeightsError(f"it comes from {detected}, not from source={framework!r}")
+        raise HintError(f"it comes from {detected}, not from source={framework!r}")

@@ -1,3 +1,4 @@
+import json
 import shutil
 from pathlib import Path
 
@@ -42,6 +43,19 @@ def test_options_fix_inputs_and_give_the_witness(nnops_command):
     report = nnops_command(line).json
     assert report["witness"] == [[5, 3]] and report["comparison"]["close"]
     np.testing.assert_allclose(N.deserialize("m.nnops")(x), x.sum(1, keepdims=True), atol=1e-6)
+
+
+def test_a_refusal_keeps_its_names_and_gives_options_only_where_they_help(nnops_command):
+    write("float[N] x", "y = NonZero(x)")
+    shutil.move("m.onnx", name := "weights=override=True.onnx")
+    message = nnops_command(f"import {name} m.nnops", 2).err
+    assert f"Cannot import {name}:" in message and "--" not in message
+    assert "--weights FILE" in nnops_command(f"import {name} m.nnops --weights w.h5", 2).err
+
+    layers = [{"class_name": "ReLU", "config": {"name": "relu"}}]
+    Path("m.json").write_text(json.dumps({"class_name": "Sequential", "config": layers}))
+    first, note = nnops_command("import m.json m.nnops", 2).err.splitlines()
+    assert first.endswith("Pass input_shapes={'input': (None, ...)}") and "--input-shape" in note
 
 
 def test_a_model_that_runs_on_no_made_up_input_gets_no_witness(nnops_command):

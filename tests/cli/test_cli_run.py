@@ -252,8 +252,10 @@ def test_convert_to_torchs_layout_and_back(nnops_command):
 def test_convert_takes_hints(nnops_command):
     y = save(N.CudnnRNN(4, rnn_mode="rnn_relu"))
     nnops_command("convert m flat.npy")
+    np.load("flat.npy").tofile("raw")
     for line, message in (
         ("flat.npy b.nnops", "--hint NAME=VALUE"),
+        ("raw b.nnops", "--from FRAMEWORK"),
         ("flat.npy b.nnops --hint units", "NAME=VALUE"),
         ("flat.npy b.nnops --hint source=x", "unknown hint"),
         ("m b.nnops --hint units=4", "needs no --hint"),

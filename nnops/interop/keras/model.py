@@ -17,6 +17,7 @@ from nnops.interop.keras.reader import Reader, listing
 from nnops.interop.keras.saved import open_model
 from nnops.interop.keras.settings import Count, conforms, dtype_name, plain
 from nnops.interop.keras.weights import take_file_weights, take_live_weights
+from nnops.interop.rnn import HintError
 from nnops.interop.rnn.stack import ConversionWarning
 from nnops.ops import Model
 
@@ -44,7 +45,7 @@ def import_keras(
         elif saved.weights is not None:
             take_file_weights(root, saved.weights)
         elif any(layer.variables() for layer in root.walk()):
-            raise IncompatibleWeightsError("it is a config alone. Pass its weights as weights=")
+            raise HintError("it is a config alone. Pass its weights as weights=")
         inputs = _placeholders(root, saved.config, dict(input_shapes or {}))
         for x in inputs:
             check_size(x)
@@ -87,7 +88,7 @@ def _built_shape(entry: Config) -> Any:
 def _placeholder(name: str, config: Config, kind: str, given: Any, built: Any) -> Tensor:
     stored = plain(config.get("batch_shape") or config.get("batch_input_shape") or built)
     if given is None and not stored:
-        raise IncompatibleWeightsError(
+        raise HintError(
             f"it does not tell its input's shape. Pass input_shapes={{{name!r}: (None, ...)}}"
         )
     # Keras itself takes any number of rows, whatever the config says.

@@ -12,6 +12,7 @@ from nnops.errors import ArchiveNotFoundError, ArgumentError, IncompatibleWeight
 from nnops.interop.keras.config import Config
 from nnops.interop.keras.files import MEMBERS, KerasFile, open_file
 from nnops.interop.keras.live import keras_of, live_config
+from nnops.interop.rnn import HintError
 from nnops.interop.sources import sniff
 
 
@@ -42,7 +43,7 @@ def open_model(source: Any, weights: Path | None) -> Iterator[Saved]:
             own = _open_weights(source, files)
             config, version, backend = own.config, own.version, own.text("", "backend")
         if config is None or "weight_map" in config:
-            raise IncompatibleWeightsError(
+            raise HintError(
                 "it has weights, but not their model. Pass the JSON from model.to_json(), and this "
                 "file as weights="
             )

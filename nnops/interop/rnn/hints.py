@@ -16,7 +16,7 @@ _ALIASES = {"num_units": "units", "is_bidirectional": "bidirectional"}
 
 
 class HintError(IncompatibleWeightsError):
-    """A refusal that speaks of hints: one would overcome it, or one is wrong."""
+    """A refusal that names a hint or another argument: one would overcome it, or one is wrong."""
 
 
 @dataclass(frozen=True)

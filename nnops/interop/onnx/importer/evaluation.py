@@ -19,6 +19,7 @@ from nnops.graph.registry import size_inputs
 from nnops.graph.spec import element_count
 from nnops.graph.traversal import post_order
 from nnops.interop.onnx.importer import limits
+from nnops.interop.rnn import HintError
 
 Entry = Any  # a number or a scalar tensor
 Vector = Tensor | Sequence[Entry] | float  # an input, or the attribute that it was in older opsets
@@ -66,7 +67,7 @@ def entries(x: Vector, what: str) -> list[Entry]:
     if not isinstance(x, Tensor):
         return list(x) if isinstance(x, Sequence) else [x]
     if not _is_small(x):
-        raise IncompatibleWeightsError(
+        raise HintError(
             f"its {what} must have a known, small number of entries, but has shape {x.shape}; "
             "give input_shapes= or constants="
         )
@@ -81,7 +82,7 @@ def entry(x: Vector, what: str) -> Entry:
 
 def numbers(x: Vector, what: str) -> list[Any]:
     if not all(map(is_known, found := entries(x, what))):
-        raise IncompatibleWeightsError(
+        raise HintError(
             f"its {what} must be known at import; fix the input that it comes from with "
             "constants=, or the sizes with input_shapes="
         )

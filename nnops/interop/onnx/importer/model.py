@@ -18,6 +18,7 @@ from nnops.interop.onnx.importer.reading import Graph, Node, Value
 from nnops.interop.onnx.importer.tensors import Store, dtype_of
 from nnops.interop.onnx.importer.translation import Incomplete, Problem, Translation, Undecided
 from nnops.interop.onnx.importer.weights import Weights
+from nnops.interop.rnn import HintError
 from nnops.ops import Model
 
 if TYPE_CHECKING:
@@ -77,7 +78,7 @@ def _inputs(
                 inputs[value] = _input(port, constants.get(value.name), shapes.get(value.name))
             except IncompatibleWeightsError as error:
                 inputs[value] = None
-                problems.append(Problem("input", value.name, str(error)))
+                problems.append(Problem("input", value.name, str(error), type(error)))
     return inputs, problems
 
 
@@ -98,7 +99,7 @@ def _input(
     if given is not None:
         shape = _narrowed(shape, as_shape(given), f"the shape given for {port.name!r}")
     if shape is None:
-        raise IncompatibleWeightsError("its rank is open; give its shape with input_shapes=")
+        raise HintError("its rank is open; give its shape with input_shapes=")
     count = math.prod(filter(None, shape))
     limits.check(count, limits.MAX_ELEMENTS, f"{{}} elements are declared for {port.name!r}")
     return make_placeholder(Spec(shape, dtype), port.name)
@@ -129,7 +130,7 @@ class _Search:
     def outputs(self) -> list[Tensor]:
         found = self._with({})
         if found is None or self._problems:
-            raise IncompatibleWeightsError(_listed(self._problems or self._misfits))
+            raise _refusal(self._problems or self._misfits)
         return found
 
     def _with(self, choices: dict[Node, bool]) -> list[Tensor] | None:
@@ -160,11 +161,11 @@ class _Search:
                 "its branches give different ranks or types, and which one runs is not known at "
                 "import; decide it with input_shapes= or constants="
             )
-            self._problems.append(Problem(node.op_type, node.name, reason))
+            self._problems.append(Problem(node.op_type, node.name, reason, HintError))
         return second if first is None else first
 
 
-def _listed(problems: Iterable[Problem]) -> str:
+def _refusal(problems: list[Problem]) -> IncompatibleWeightsError:
     groups: dict[tuple[str, str], dict[str, None]] = {}
     for subject, name, reason, _ in problems:
         groups.setdefault((subject, reason), {})[name] = None
@@ -173,4 +174,5 @@ def _listed(problems: Iterable[Problem]) -> str:
         shown = ", ".join(map(repr, list(names)[:_NAMES_SHOWN]))
         rest = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
         lines.append(f"\n  {subject} {shown}{rest}: {reason}")
-    return f"these parts of it stand in the way:{''.join(lines)}"
+    error = HintError if any(p.kind is HintError for p in problems) else IncompatibleWeightsError
+    return error(f"these parts of it stand in the way:{''.join(lines)}")

@@ -22,7 +22,12 @@ class Problem(NamedTuple):
     subject: str  # an operator, or a kind of value
     name: str
     reason: str
-    is_misfit: bool = False  # shapes do not fit, so no runtime could get past this
+    kind: type[Exception] = IncompatibleWeightsError
+
+    @property
+    def is_misfit(self) -> bool:
+        """Whether shapes do not fit, so that no runtime could get past this."""
+        return issubclass(self.kind, ShapeError)
 
 
 class Incomplete(Exception):
@@ -95,7 +100,7 @@ class Translation:
         except Exception as error:  # a damaged node can trip its row anywhere
             is_ours = isinstance(error, NNOpsError)
             reason = str(error) if is_ours else f"it is malformed ({type(error).__name__}: {error})"
-            self._report(Problem(node.op_type, node.name, reason, isinstance(error, ShapeError)))
+            self._report(Problem(node.op_type, node.name, reason, type(error)))
         if node not in self._choices:
             self._is_sound(inner for body in node.bodies for inner in body.walk())
         return [None] * len(node.outputs)
