@@ -1,5 +1,6 @@
 """Products, sums and windows: their values, and the order that docs/arithmetic.md states."""
 
+import functools
 import itertools
 from fractions import Fraction
 
@@ -11,6 +12,7 @@ from support import assert_same_bits, randn
 
 import nnops
 from nnops import backend as K
+from nnops import kernels
 
 
 def matmul(a, b):
@@ -37,6 +39,24 @@ def test_a_product_is_chains_of_256_fused_steps_added_in_order():
         expected[i, j] += chain
     assert_same_bits(matmul(a, b), expected)
     assert_same_bits(reference.product(a, b), expected)
+
+
+@pytest.mark.parametrize("isa", ["generic", "avx2", "avx512"])
+def test_a_fused_step_rounds_once_where_float64_would_round_twice(isa, request):
+    request.addfinalizer(functools.partial(kernels.native.select_isa, kernels.instruction_set()))
+    kernels.native.select_isa(isa)
+    # Each product lies at a tie of the sums with these starts, or misses it by 2^-46 of itself.
+    near_one = np.array([1, 1 + 2**-23, 1 - 2**-23, 1 - 2**-24], "f4")
+    factors = np.concatenate([near_one, -near_one])
+    starts = np.array([2**24 + 2, 2**24 + 4, 2**25 - 2, 2**-60, 2**-23, -1], "f4")
+    a = np.array(list(itertools.product([*starts, *-starts], factors)))
+    b = np.stack([np.ones_like(factors), factors])
+    expected = [
+        [rounded(Fraction(x) * Fraction(y) + Fraction(start)) for y in factors.tolist()]
+        for start, x in a.tolist()
+    ]
+    assert_same_bits(matmul(a, b), expected)
+    assert ((a.astype("f8") @ b).astype("f4") != expected).any()
 
 
 @pytest.mark.parametrize(
