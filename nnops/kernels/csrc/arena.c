@@ -2,11 +2,9 @@
  *
  * Fresh pages cost more than most kernels that fill them, so the block is kept between runs.
  */
-#include <pthread.h>
-
 #include "program.h"
 
-enum { LINE = 64, LARGEST_KEPT = 512 << 20 };
+enum { LARGEST_KEPT = 512 << 20 };
 
 static struct {
     atomic_bool taken;
@@ -24,15 +22,12 @@ static void forget_if_taken(void)
     }
 }
 
-__attribute__((constructor)) static void watch_forks(void)
-{
-    pthread_atfork(NULL, NULL, forget_if_taken);
-}
+__attribute__((constructor)) static void watch_forks(void) { call_after_fork(forget_if_taken); }
 
 static void replace_block(size_t bytes)
 {
-    free(kept.memory);
-    kept.memory = bytes ? (char *)allocate_floats(ceil_div(bytes, sizeof(float))) : NULL;
+    free_aligned(kept.memory);
+    kept.memory = bytes ? allocate_aligned(bytes) : NULL;
     kept.capacity = kept.memory ? bytes : 0;
 }
 
@@ -68,7 +63,7 @@ static void remove_gap(Arena *arena, Span *gap)
 Span reserve(Arena *arena, size_t bytes)
 {
     /* An odd number of lines, so that equal buffers do not compete for cache sets. */
-    const size_t size = (ceil_div(bytes, LINE) | 1) * LINE;
+    const size_t size = (ceil_div(bytes, CACHE_LINE) | 1) * CACHE_LINE;
     Span *best = NULL;
     for (Span *gap = arena->gaps; gap < arena->gaps + arena->gap_count; gap++)
         if (gap->size >= size && (!best || gap->size < best->size))

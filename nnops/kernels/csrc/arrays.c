@@ -137,7 +137,7 @@ static bool sum_in_blocks(Job *job, int threads)
         for (size_t j = 0; j < r->inner; j++)
             ((float *)r->y)[row * r->inner + j] = (float)totals[j];
     }
-    free(job->partial);
+    free_aligned(job->partial);
     return true;
 }
 

@@ -1,7 +1,5 @@
 #include "call.h"
 
-#include <pthread.h>
-
 /* Each look at the signals may wait 5 ms for the GIL, if another thread is running Python. */
 enum { SIGNAL_INTERVAL_NS = 50000000 };
 
@@ -24,7 +22,7 @@ static void after_fork(void)
 int find_main_thread(void)
 {
     /* The import may be on any thread, but pending calls run on the main one. */
-    if (!pthread_atfork(NULL, NULL, after_fork) && !Py_AddPendingCall(adopt_this_thread, NULL))
+    if (call_after_fork(after_fork) && !Py_AddPendingCall(adopt_this_thread, NULL))
         return 0;
     PyErr_SetString(PyExc_ImportError, "the kernel could not register its callbacks");
     return -1;
@@ -38,7 +36,7 @@ static void leave_python(Call *call)
 
 static void enter_python(Call *call)
 {
-    restore_float_mode(call->float_mode);
+    set_float_mode(call->float_mode);
     PyEval_RestoreThread(call->thread);
 }
 

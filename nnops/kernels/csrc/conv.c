@@ -116,7 +116,7 @@ bool conv(const Windows *w, const float *image, const float *packed, float *feat
     if (!allocate_scratch(&job, threads))
         return false;
     parallel(threads, tasks, conv_task, &job);
-    free(job.scratch);
+    free_aligned(job.scratch);
     return true;
 }
 
@@ -153,7 +153,7 @@ bool conv_pool(const Windows *w, const float *image, const float *packed, Finish
         bool done = features && conv(w, image, packed, features, finish, threads);
         if (done)
             pool(pooling, features, pooled, average, threads);
-        free(features);
+        free_aligned(features);
         return done;
     }
     PooledJob both = {.conv = {.shape = *w, .from = image, .packed = packed, .to = pooled,
@@ -165,8 +165,8 @@ bool conv_pool(const Windows *w, const float *image, const float *packed, Finish
     bool allocated = both.maps && allocate_scratch(&both.conv, threads);
     if (allocated)
         parallel(threads, w->batch, conv_pool_task, &both);
-    free(both.maps);
-    free(both.conv.scratch);
+    free_aligned(both.maps);
+    free_aligned(both.conv.scratch);
     return allocated;
 }
 
@@ -221,7 +221,7 @@ bool conv_transpose(const Windows *w, const float *features, const float *packed
     if (!allocate_scratch(&job, threads))
         return false;
     parallel(threads, w->batch, conv_transpose_task, &job);
-    free(job.scratch);
+    free_aligned(job.scratch);
     return true;
 }
 

@@ -10,8 +10,8 @@ bool select_isa(const char *cap)
         return false;
     const Isa *best = &isa_generic;
 #if defined(__x86_64__)
-    if (avx2 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-        best = avx512 && __builtin_cpu_supports("avx512f") ? &isa_avx512 : &isa_avx2;
+    if (avx2 && has_avx2())
+        best = avx512 && has_avx512() ? &isa_avx512 : &isa_avx2;
 #endif
     isa = best;
     return true;

@@ -54,9 +54,9 @@ Outcome run_chain(Chain *chain, int threads)
     threads = (int)MIN(tasks, (size_t)useful_threads(threads, (double)rows * columns * chain->cost));
     job.scratch_bytes = (chain->slots + SPARE_SLOTS) * tiles->slot_bytes;
     if (job.scratch_bytes > STACK_BYTES &&
-        !(job.scratch = (char *)allocate_floats(threads * job.scratch_bytes / sizeof(float))))
+        !(job.scratch = allocate_aligned(threads * job.scratch_bytes)))
         return FUSED_NO_MEMORY;
     parallel(threads, tasks, run_task, &job);
-    free(job.scratch);
+    free_aligned(job.scratch);
     return job.divided_by_zero ? FUSED_DIVIDED_BY_ZERO : FUSED_DONE;
 }

@@ -1,16 +1,5 @@
 /* Stopping a long call. Its caller asks now and then whether to go on; workers read the answer. */
-#include <time.h>
-
 #include "kernel.h"
-
-/* A clock that is only as fine as the scheduler's tick, and takes a few nanoseconds to read. */
-#if defined(CLOCK_MONOTONIC_COARSE)
-#define CHEAP_CLOCK CLOCK_MONOTONIC_COARSE
-#elif defined(CLOCK_MONOTONIC_RAW_APPROX)
-#define CHEAP_CLOCK CLOCK_MONOTONIC_RAW_APPROX
-#else
-#define CHEAP_CLOCK CLOCK_MONOTONIC
-#endif
 
 enum { GRACE_NS = 15000000, PAUSE_NS = 2000000 };
 
@@ -18,13 +7,6 @@ static _Thread_local struct {
     Watch *watch;
     bool is_worker;
 } here;
-
-static int64_t roughly_now_ns(void)
-{
-    struct timespec time;
-    clock_gettime(CHEAP_CLOCK, &time);
-    return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
-}
 
 static void ask_again_later(Watch *watch)
 {
@@ -63,7 +45,7 @@ bool interrupted(void)
     if (here.is_worker) {
         /* With more threads than cores, the caller may need this one's core to ask in time. */
         while (!watch->stopped && roughly_now_ns() > watch->due + GRACE_NS)
-            nanosleep(&(struct timespec){.tv_nsec = PAUSE_NS}, NULL);
+            nap(PAUSE_NS);
     } else if (!watch->stopped && roughly_now_ns() >= watch->due) {
         watch->stopped = watch->should_stop(watch->context);
         ask_again_later(watch);

@@ -13,7 +13,8 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
+
+#include "system.h"
 
 #if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__ || FLT_EVAL_METHOD == 1 || FLT_EVAL_METHOD == 2
 #error "The kernel needs strict IEEE arithmetic: no fast-math and no excess precision"
@@ -27,7 +28,6 @@ enum {
     PANEL = 16,      /* columns in a panel of a packed matrix: one cache line */
     SUM_BLOCK = 256, /* frozen: terms in one chain of fused multiply-adds */
     STRANDS = 8,     /* frozen: interleaved partial sums in a reduction */
-    MAX_THREADS = 256,
     MAX_RANK = 34,
     MAX_OPERANDS = 64,
 };
@@ -40,18 +40,10 @@ INLINE size_t round_up(size_t n, size_t d) { return ceil_div(n, d) * d; }
 /* A row stride of an odd number of cache lines, so that rows do not compete for cache sets. */
 INLINE size_t padded_stride(size_t width) { return (ceil_div(width, PANEL) | 1) * PANEL; }
 
-/* Uninitialised and aligned to a cache line, or NULL. Release it with free(). */
+/* NULL if there is no room. Release it with free_aligned(). */
 INLINE float *allocate_floats(size_t count)
 {
-    const size_t huge_page = 2 << 20, bytes = MAX(count, 1) * sizeof(float);
-    void *memory;
-    if (count > SIZE_MAX / 8 || posix_memalign(&memory, 64, bytes))
-        return NULL;
-#ifdef MADV_HUGEPAGE
-    if (bytes >= 2 * huge_page) /* as NumPy does: far fewer page faults and TLB misses */
-        madvise((void *)round_up((uintptr_t)memory, huge_page), bytes - huge_page, MADV_HUGEPAGE);
-#endif
-    return memory;
+    return count > SIZE_MAX / 8 ? NULL : allocate_aligned(count * sizeof(float));
 }
 
 /* ---- interrupts.c ----
@@ -114,10 +106,6 @@ void parallel(int threads, size_t count, Task task, void *context);
 
 /* How many of `threads` are worth waking for `work`, counted in multiply-adds. */
 int useful_threads(int threads, double work);
-
-/* Selects round-to-nearest with denormals kept, and returns the mode before. */
-uint64_t enter_float_mode(void);
-void restore_float_mode(uint64_t mode);
 
 /* ---- layout.c ---- */
 

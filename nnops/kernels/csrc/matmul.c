@@ -100,7 +100,7 @@ bool multiply_by_blocks(const DeepProduct *p, int threads)
         parallel(useful_threads(threads, 8.0 * round.count * p->size), ceil_div(p->size, RUN),
                  add_blocks, &round);
     }
-    free(round.scratch);
+    free_aligned(round.scratch);
     return true;
 }
 
@@ -161,6 +161,6 @@ bool batched_matmul(Layout *batch, Matrix a, Matrix b, float *c, int threads)
     if (!job.packed)
         return false;
     parallel(threads, count, multiply_pair, &job);
-    free(job.packed);
+    free_aligned(job.packed);
     return true;
 }

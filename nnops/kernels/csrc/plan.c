@@ -26,7 +26,7 @@ static void free_object(PyObject *self)
 
 static void free_block(PyObject *self)
 {
-    free(((Block *)self)->memory);
+    free_aligned(((Block *)self)->memory);
     free_object(self);
 }
 
@@ -223,7 +223,7 @@ static PyObject *run_plan(PyObject *self, PyObject *const *args, Py_ssize_t coun
         raise_failure(plan, s.run.arguments.failure);
     for (size_t i = 0; i < buffers; i++)
         if (s.run.buffers[i].owned)
-            free(s.run.buffers[i].owned);
+            free_aligned(s.run.buffers[i].owned);
     while (s.borrowed)
         PyBuffer_Release(s.views + --s.borrowed);
     free(memory);

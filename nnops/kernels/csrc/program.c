@@ -40,7 +40,7 @@ static bool allocate(Run *run, const int32_t *operand, bool is_dry)
         return true;
     if (!lasts && buffer->span.offset + buffer->span.size <= run->arena.capacity)
         memory = run->arena.memory + buffer->span.offset;
-    else if (!(memory = buffer->owned = allocate_floats(ceil_div(bytes, sizeof(float)))))
+    else if (!(memory = buffer->owned = allocate_aligned(bytes)))
         return fail(run, NO_MEMORY, bytes, 0);
     r[operand[0]] = (intptr_t)memory;
     return true;
@@ -50,7 +50,7 @@ static void release(Run *run, Buffer *buffer)
 {
     give_back(&run->arena, buffer->span);
     if (buffer->owned)
-        free(buffer->owned);
+        free_aligned(buffer->owned);
     buffer->owned = NULL;
 }
 
@@ -79,12 +79,12 @@ static void run_round(void *context, size_t index, int worker)
         run.buffers = (Buffer *)(run.registers + outer->register_count);
         run.arena.gaps = (Span *)(run.buffers + buffers);
         const size_t peak = measure(&run);
-        run.arena.memory = (char *)allocate_floats(ceil_div(peak, sizeof(float)));
+        run.arena.memory = allocate_aligned(peak);
         run.arena.capacity = run.arena.memory ? peak : 0;
         execute(&run);
         for (size_t i = 0; i < buffers; i++)
-            free(run.buffers[i].owned);
-        free(run.arena.memory);
+            free_aligned(run.buffers[i].owned);
+        free_aligned(run.arena.memory);
         free(run.registers);
     }
     if (run.arguments.failure.error != NO_FAILURE && !atomic_exchange(&rounds->has_failed, true))

@@ -78,7 +78,7 @@ void give_back(Arena *, Span);
 
 typedef struct {
     Span span;
-    void *owned; /* memory from outside the arena, to be released with free() */
+    void *owned; /* memory from outside the arena, to be released with free_aligned() */
 } Buffer;
 
 typedef struct Run {

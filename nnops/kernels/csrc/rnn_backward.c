@@ -274,7 +274,7 @@ static bool run_pass(Pass *pass, const Weights *weights, int threads)
         copy_states(pass, false);
         parallel(useful_threads(threads, 16 * step_work(layer)), pass->strips, write_strip, pass);
     }
-    free(memory);
+    free_aligned(memory);
     free(pointers);
     return allocated;
 }

@@ -216,7 +216,7 @@ static void run_part(void *context, size_t index, int worker)
             memset(layer->y + (row * layer->steps + pad) * layer->y_width, 0, state_bytes);
         }
     }
-    free(scratch);
+    free_aligned(scratch);
     part->step = t;
     if (pass->started == pass->part_count && best_to_split(pass))
         pass->pause = true;
