@@ -4,9 +4,8 @@ import io
 import sys
 import warnings
 from collections.abc import Sequence
+from importlib.util import find_spec
 
-from nnops.cli import terminal
-from nnops.cli.commands import app
 from nnops.errors import NNOpsError
 
 __all__ = ["main"]
@@ -14,6 +13,13 @@ __all__ = ["main"]
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
+    if absent := [package for package in ("rich", "typer") if not find_spec(package)]:
+        remedy = f"Install with `pip install {' '.join(absent)}`"
+        print(f"nnops: error: the command needs {' and '.join(absent)}. {remedy}", file=sys.stderr)
+        return 2
+    from nnops.cli import terminal
+    from nnops.cli.commands import app
+
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit its encoding
     with warnings.catch_warnings():

@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from safetensors import safe_open
 
-from nnops.errors import IncompatibleWeightsError
+from nnops.errors import IncompatibleWeightsError, import_optional
 
 _SAFETENSORS_FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "V2"}
 _MAX_NESTING = 32
@@ -103,6 +102,7 @@ def from_mapping(values: Mapping[Any, object]) -> Arrays:
 
 
 def from_safetensors(path: Path) -> Arrays:
+    safe_open = import_optional("safetensors", "Reading a safetensors file").safe_open
     with safe_open(path, "numpy", backend="pread") as checked:  # for every size and offset
         if "nnops" in (checked.metadata() or {}):
             raise IncompatibleWeightsError("it is an nnops file; open it with N.deserialize")

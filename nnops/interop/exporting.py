@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
 from nnops import backend as K
 from nnops import files, validate
@@ -155,6 +154,7 @@ def _write(stack: RNNStack, target: str, arrays: Any, path: Path) -> str | None:
         pytorch.save({name: pytorch.tensor(array) for name, array in arrays.items()}, path)
         return ".pt"
     if target == "torch":
-        path.write_bytes(safetensors.numpy.save(arrays, {"format": "pt"}))
+        safetensors = import_optional("safetensors.numpy", "Writing a safetensors file")
+        path.write_bytes(safetensors.save(arrays, {"format": "pt"}))
         return ".safetensors"
     return rnn_writer.write(stack, target, path)

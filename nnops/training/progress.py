@@ -2,13 +2,10 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from typing import Any, Self
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from rich import box, progress
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
 
 from nnops.backend.functions import Function
 from nnops.errors import ArgumentError
@@ -16,6 +13,9 @@ from nnops.training.callbacks import Callback
 from nnops.training.results import Results, Totals, checked_result, is_confusion_matrix, scalars
 from nnops.training.tasks import Loop, Task
 from nnops.validate import integer, number
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 _REDRAW_SECONDS = 0.1
 _MAX_PRINTED_CLASSES = 30
@@ -35,9 +35,22 @@ def describe(results: Results) -> str:
     return "  ".join(f"{name} {value:.4g}" for name, value in scalars(results).items())
 
 
+def _terminal() -> "Console | None":
+    """Where bars and tables are drawn. The small install has no rich, and prints plain lines."""
+    if not find_spec("rich"):
+        return None
+    from rich.console import Console
+
+    return console if (console := Console()).is_terminal else None
+
+
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    console, cells = Console(), [[str(cell) for cell in row] for row in (header, *rows)]
-    if console.is_terminal:
+    cells = [[str(cell) for cell in row] for row in (header, *rows)]
+    if console := _terminal():
+        from rich import box
+        from rich.table import Table
+        from rich.text import Text
+
         table = Table(title=Text(title), box=box.SIMPLE_HEAD, title_justify="left")
         for position, name in enumerate(header):
             table.add_column(Text(name), justify="right" if position else "left")
@@ -69,7 +82,10 @@ class _Bar:
 
     def __init__(self, label: str, total: float | None, is_shown: bool = True) -> None:
         self._drawn_at, self._bar = 0.0, None
-        if is_shown and (console := Console()).is_terminal:
+        if is_shown and (console := _terminal()):
+            from rich import progress
+            from rich.table import Column
+
             rest = Column(ratio=1, no_wrap=True)  # on a narrow terminal, cut the values short
             self._bar = progress.Progress(
                 progress.TextColumn("{task.description}", markup=False),
@@ -191,7 +207,7 @@ class Printer(Callback):
         self._bar: _Bar | None = None
         self._shown: Task | None = None
         self._started: dict[str, float] = {}
-        self._has_bars = verbose >= 2 and Console().is_terminal
+        self._has_bars = verbose >= 2 and _terminal() is not None
 
     def line(self, message: str, verbose: int) -> None:
         if self.verbose >= verbose:
