@@ -1,8 +1,12 @@
 """Builds the C kernel. The package's metadata is in setup.cfg."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError, PlatformError
 
 SOURCES = Path("nnops/kernels/csrc")
 
@@ -20,6 +24,30 @@ FLAGS = [
     "-fvisibility=hidden",
     "-pthread",
 ]
+ZIG_TARGETS = {"win-amd64": "x86_64-windows-gnu", "win-arm64": "aarch64-windows-gnu"}
+
+
+class BuildWithZig(build_ext):
+    """For Windows, where pyproject.toml has pip fetch the Clang that comes with Zig.
+
+    MSVC has no vector extensions, and would ignore the flags on which the bits depend.
+    """
+
+    def build_extension(self, extension: Extension) -> None:
+        if self.plat_name not in ZIG_TARGETS:
+            raise PlatformError(f"the kernel cannot be built for {self.plat_name}")
+        target = Path(self.get_ext_fullpath(extension.name))
+        built = Path(self.build_temp, target.name)  # the linker leaves other files beside it
+        for file in built, target:
+            file.parent.mkdir(parents=True, exist_ok=True)
+        command = [sys.executable, "-m", "ziglang", "cc", "-target", ZIG_TARGETS[self.plat_name]]
+        command += [*extension.extra_compile_args, *extension.sources]
+        command += [f"-I{folder}" for folder in self.include_dirs]
+        command += [f"-L{folder}" for folder in self.library_dirs if Path(folder).is_dir()]
+        if subprocess.run([*command, "-lpython3", "-shared", "-s", "-o", built]).returncode:
+            raise CompileError("`python -m ziglang cc` failed")
+        self.copy_file(str(built), str(target))
+
 
 kernel = Extension(
     "nnops.kernels._native",
@@ -33,4 +61,8 @@ kernel = Extension(
 )
 
 if __name__ == "__main__":
-    setup(ext_modules=[kernel], options={"bdist_wheel": {"py_limited_api": "cp311"}})
+    setup(
+        ext_modules=[kernel],
+        cmdclass={"build_ext": BuildWithZig} if sys.platform == "win32" else {},
+        options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    )
