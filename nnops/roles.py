@@ -11,7 +11,7 @@ class Role:
 
 
 class Parameter(Role):
-    """Learned by gradient descent."""
+    """Learned by gradient descent. By default an optimizer trains these, and nothing else."""
 
 
 class Weight(Parameter):
@@ -127,12 +127,15 @@ def _implies(held: type[Role], wanted: type[Role]) -> bool:
 
 
 def get_roles(variable: object) -> tuple[type[Role], ...]:
-    """The most specific roles that `variable` was given."""
+    """The most specific roles that `variable` was given, or `()` if it has none."""
     return getattr(variable, "roles", ())
 
 
 def add_roles(variable: Any, roles: Roles) -> Any:
-    """Tag a variable, or each of a list, and return it. A role replaces its own ancestors."""
+    """Give a variable, or each of a list, one role or several, and return it.
+
+    A role replaces those of its own ancestors that the variable had.
+    """
     if isinstance(variable, list | tuple):
         for item in variable:
             add_roles(item, roles)
@@ -148,7 +151,13 @@ def add_roles(variable: Any, roles: Roles) -> Any:
 
 
 def has_roles(v: object, roles: Roles, match_all: bool = False, exact: bool = False) -> bool:
-    """Whether `v` has any of `roles` (all, with `match_all`). `exact` ignores subclasses."""
+    """Whether the variable `v` has a role.
+
+    Args:
+        roles: One role or several.
+        match_all: Ask for all of `roles`, and not for any one.
+        exact: Do not count subclasses.
+    """
     matches = _same if exact else _implies
     found = (any(matches(held, wanted) for held in get_roles(v)) for wanted in as_roles(roles))
     return all(found) if match_all else any(found)

@@ -69,7 +69,19 @@ def _read(path: Path) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """A snapshot of the settings. `tf32` lets GPUs trade about 1e-3 of accuracy for speed."""
+    """An immutable snapshot of the settings, as `current` and `configure` give it.
+
+    Attributes:
+        device: `"cpu"` or `"gpu"`. Asking for a GPU where there is none warns once and uses the
+            CPU.
+        floatX: `"float32"` or `"float64"`: the dtype that floats get when none is named.
+        seed: Seeds the generator behind initial values and new random streams. From 0 to
+            `2**32 - 1`.
+        engine: `"auto"`, `"exact"`, `"tensorflow"` or `"torch"`.
+        threads: At most 1,024. By default the number of usable CPUs, within a container's quota.
+            TensorFlow takes it only before it first runs, and warns otherwise.
+        tf32: Lets a GPU trade about 1e-3 of accuracy for speed.
+    """
 
     device: str = "cpu"
     floatX: str = "float32"
@@ -137,7 +149,11 @@ def configure(
     threads: int | None = None,
     tf32: bool | None = None,
 ) -> Settings:
-    """Change the given settings and return them all. A `seed` restarts the random stream."""
+    """Change the given settings, and return them all. `None` leaves one as it is.
+
+    `Settings` says what each means. Giving a `seed` restarts the generator, even if the seed is the
+    same.
+    """
     global _current
     floatX = getattr(floatX, "as_numpy_dtype", floatX)
     if isinstance(floatX, type | np.dtype):
@@ -157,10 +173,10 @@ def configure(
 
 
 def get_rng() -> np.random.RandomState:
-    """The generator behind every initial value and every derived seed."""
+    """The process's generator, from which initial values and new seeds are drawn."""
     return _rng
 
 
 def randint(high: int = 2**31 - 1) -> int:
-    """Draw a seed below `high` from the process's generator."""
+    """Draw a seed, from 0 to `high - 1`, from the process's generator."""
     return int(_rng.randint(0, high, dtype=np.int64))

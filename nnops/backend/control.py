@@ -1,4 +1,4 @@
-"""Loops and branches."""
+"""Loops and branches, each of which takes Python functions that build its body."""
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
@@ -26,11 +26,23 @@ def scan(
     step_mask: Any = None,
     reverse: bool = False,
 ) -> tuple[Nest, Nest]:
-    """Run `carry, y = fn(carry, x)` for each step along axis 1 of `xs`. Gives `(carry, ys)`.
+    """Run `carry, y = fn(carry, x)` for each step along axis 1 of `xs`.
 
-    `fn` is called once, on symbolic tensors. `ys` has the order of `xs`, even with `reverse`. At a
-    step past a row's `lengths`, or where `step_mask [B, T]` is false, `fn` sees zeros, the row
-    keeps its carry, and its `y` is zero.
+    At a masked step `fn` sees zeros, the row keeps its carry, and its `y` is zero. So NaN in the
+    padding reaches no value and no gradient, provided that `fn` has a finite gradient at zero. With
+    a mask, every carry and `y` needs the batch on its first axis.
+
+    Args:
+        fn: Called once, on symbolic tensors. `x` is one step, `[B, ...]`.
+        init: The first carry.
+        xs: The sequences, `[B, T, ...]`.
+        lengths: Integers `[B]`. The steps past a row's length are masked.
+        step_mask: Booleans `[B, T]`, false at masked steps.
+        reverse: Go from the last step to the first.
+
+    Returns:
+        The last carry, and the `y`s stacked as `[B, T, ...]` in the order of `xs`, even with
+            `reverse`.
     """
     first, sequences = _flattened(init, "carry"), _flattened(xs, "xs")
     _check_sequences(sequences)
@@ -60,7 +72,15 @@ def scan(
 def while_loop(
     cond: Callable[[Nest], Any], body: Callable[[Nest], Nest], init: Nest, max_steps: Any
 ) -> Nest:
-    """Run `carry = body(carry)` while `cond(carry)` holds, at most `max_steps` times."""
+    """Run `carry = body(carry)` while `cond(carry)` holds, and return the last carry.
+
+    To collect results, start with a full-size tensor in the carry and fill it with `K.where`.
+
+    Args:
+        cond: Gives one boolean.
+        init: The first carry.
+        max_steps: The most steps to take: an integer, or an integer scalar tensor.
+    """
     bound = None if max_steps is None else as_tensor(max_steps)
     if bound is None or bound.ndim or bound.dtype.kind not in "iu":
         raise ArgumentError(f"while_loop: max_steps must be one integer, got {max_steps!r}")
@@ -80,7 +100,11 @@ def while_loop(
 
 
 def cond(predicate: Any, if_true: Callable[[], Nest], if_false: Callable[[], Nest]) -> Nest:
-    """`if_true()` or `if_false()`. Both are built, and only the chosen one runs."""
+    """`if_true()` where the one boolean `predicate` holds, and else `if_false()`.
+
+    Both functions are called to build the graph, and must give tensors in the same structure, with
+    the same ranks and dtypes. Only the chosen side runs, so the other may be one that would fail.
+    """
     condition = _condition("cond: the predicate must be", predicate)
     if not callable(if_true) or not callable(if_false):
         raise ArgumentError(
@@ -104,7 +128,10 @@ def cond(predicate: Any, if_true: Callable[[], Nest], if_false: Callable[[], Nes
 
 
 def debug_print(x: Any, label: str = "") -> Tensor:
-    """`x`, printed to standard output after `label` whenever it is computed."""
+    """`x`, printed to standard output after `label` whenever it is computed.
+
+    Use the result, or it does not run. An exported ONNX model does not print.
+    """
     return apply("debug_print", as_tensor(x), text=str(label))
 
 

@@ -118,9 +118,15 @@ def negative_log_likelihoods(
 def ctc_greedy_decode(
     logits: Any, logit_lengths: Any = None, blank: int = 0
 ) -> tuple[Tensor, Tensor]:
-    """Each step's best class, with repeats merged and then blanks dropped.
+    """Take each step's best class, merge repeats, and then drop blanks.
 
-    Gives int64 labels `[B, T]`, which are -1 after each row's end, and their lengths `[B]`.
+    Args:
+        logits: `[B, T, classes]`.
+        logit_lengths: Integers `[B]`, or `None` for whole rows.
+        blank: The blank's class. -1 is the last.
+
+    Returns:
+        int64 labels `[B, T]`, which are -1 after each row's end, and their lengths `[B]`.
     """
     frames = _frames("ctc_greedy_decode", logits, logit_lengths, blank)
     best = R.argmax(frames.logits, 2)

@@ -122,7 +122,7 @@ def sigmoid(x: Any) -> Tensor:
 
 
 def floor(x: Any) -> Tensor:
-    """The largest whole number not above `x`."""
+    """The largest whole number not above `x`, as a float."""
     return apply("floor", as_float(x))
 
 
@@ -202,49 +202,59 @@ def less_equal(x1: Any, x2: Any) -> Tensor:
 
 
 def identity(x: Any, name: str | None = None) -> Tensor:
-    """`x` as a new node, which may have a name of its own."""
+    """`x` as a new tensor, which may have a name of its own. A training loop reports it by that."""
     copy = apply("identity", as_tensor(x))
     copy.name = name
     return copy
 
 
 def not_equal(x1: Any, x2: Any) -> Tensor:
+    """Whether each pair differs."""
     return ~equal(x1, x2)
 
 
 def greater(x1: Any, x2: Any) -> Tensor:
+    """`x1 > x2`."""
     return less(x2, x1)
 
 
 def greater_equal(x1: Any, x2: Any) -> Tensor:
+    """`x1 >= x2`."""
     return less_equal(x2, x1)
 
 
 def logical_and(x1: Any, x2: Any) -> Tensor:
+    """Whether both are non-zero."""
     return cast(x1, BOOL) & cast(x2, BOOL)
 
 
 def logical_or(x1: Any, x2: Any) -> Tensor:
+    """Whether either is non-zero."""
     return cast(x1, BOOL) | cast(x2, BOOL)
 
 
 def logical_xor(x1: Any, x2: Any) -> Tensor:
+    """Whether exactly one of the two is non-zero."""
     return cast(x1, BOOL) ^ cast(x2, BOOL)
 
 
 def logical_not(x: Any) -> Tensor:
+    """Whether `x` is zero."""
     return ~cast(x, BOOL)
 
 
 def isnan(x: Any) -> Tensor:
+    """Whether `x` is NaN."""
     return not_equal(x, x)
 
 
 def isinf(x: Any) -> Tensor:
+    """Whether `x` is an infinity of either sign."""
     return equal(abs(as_float(x)), math.inf)
 
 
 def isfinite(x: Any) -> Tensor:
+    """Whether `x` is neither NaN nor an infinity."""
     return abs(as_float(x)) < math.inf
 
 
@@ -275,22 +285,27 @@ def logaddexp(x1: Any, x2: Any) -> Tensor:
 
 
 def log2(x: Any) -> Tensor:
+    """The logarithm to base 2."""
     return log(x) / math.log(2)
 
 
 def log10(x: Any) -> Tensor:
+    """The logarithm to base 10."""
     return log(x) / math.log(10)
 
 
 def square(x: Any) -> Tensor:
+    """`x * x`."""
     return as_tensor(x) ** 2
 
 
 def rsqrt(x: Any) -> Tensor:
+    """`1 / sqrt(x)`."""
     return 1 / sqrt(x)
 
 
 def ceil(x: Any) -> Tensor:
+    """The smallest whole number not below `x`, as a float."""
     return -floor(-as_float(x))
 
 
@@ -311,6 +326,7 @@ def leaky_relu(x: Any, alpha: Any = 0.2) -> Tensor:
 
 
 def relu6(x: Any) -> Tensor:
+    """`x` clipped to the range from 0 to 6."""
     return minimum(relu(x), 6)
 
 
@@ -321,12 +337,12 @@ def elu(x: Any, alpha: float = 1.0) -> Tensor:
 
 
 def selu(x: Any) -> Tensor:
-    """The self-normalising `elu`."""
+    """The self-normalizing activation, `1.0507 * elu(x, 1.6733)`."""
     return elu(x, 1.6732632423543772) * 1.0507009873554805
 
 
 def gelu(x: Any) -> Tensor:
-    """`x` times the standard normal distribution function of `x`."""
+    """`x` times the standard normal distribution function of `x`, with no tanh approximation."""
     x = as_float(x)
     return x * 0.5 * (1 + erf(x * math.sqrt(0.5)))
 

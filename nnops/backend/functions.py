@@ -58,7 +58,20 @@ def _prepared(outputs: Any, updates: Any) -> tuple[Any, list[Update]]:
 
 
 class Function:
-    """A graph as a function of NumPy arrays. Make one with `K.function`."""
+    """A graph as a function of NumPy arrays. Make one with `K.function`, which has its arguments.
+
+    Call it with its inputs in order, or by their placeholders' names. Each value is converted to
+    its input's dtype, unless that would change a number on the way to an integer.
+
+    Several threads may call it. Steps that assign, and `K.set_value`, take turns. A call that only
+    reads does not wait for them, so it may see some variables from before a step and some from
+    after.
+
+    Attributes:
+        inputs (list[Tensor]): The tensors that a call feeds.
+        outputs (list[Tensor]): The tensors that it computes, in a flat list.
+        updates (list[tuple]): The `(variable, new value)` pairs that it assigns.
+    """
 
     _needs_review = False  # from a compilation until the next call that succeeds
 
@@ -95,7 +108,7 @@ class Function:
         return live_nodes(roots, self.inputs, self._mode())
 
     def program(self) -> Program:
-        """The pure program that a call would now run."""
+        """The graph that a call would now run, lowered for the present mode."""
         return lower(self.inputs, self.outputs, self.updates, training=self._mode())
 
     def _program_to_run(self) -> Program:
@@ -122,12 +135,12 @@ class Function:
 
     @property
     def engine(self) -> str:
-        """The engine that a call would now run on."""
+        """The name of the engine that a call would now run on. Asking compiles the function."""
         return self._compile().engine
 
     @property
     def implementation(self) -> dict[str, str]:
-        """The engine, the device, and how any RNN runs."""
+        """How a call would now run: the engine, the device, and the code behind any RNN."""
         compiled = self._compile()
         return {"engine": compiled.engine, **compiled.executable.implementation}
 
@@ -183,9 +196,16 @@ def function(
 ) -> Function:
     """Compile `outputs` as a function of `inputs`.
 
-    One output comes back as an array, a list as a list, a dict as a dict. `updates` are
-    `(variable, new value)` pairs, assigned after each call; every read in a call sees the values
-    from before it. `training=None` follows `K.is_training()` at each call.
+    Args:
+        inputs: The tensors to feed. They are usually placeholders, but any tensor can be one.
+        outputs: A tensor, a list or a dict. The arrays come back in the same form. An optimizer's
+            updates may stand among them: they are assigned, and their result is `None`.
+        updates: A dict from variables to new values, or a list of such pairs. Every read in a call
+            sees the values from before it. They are assigned once the whole call has succeeded, so
+            one that fails changes nothing.
+        training: Whether dropout and the like are on. `None` follows `K.is_training()` at each
+            call.
+        engine: `None` follows the process's setting.
     """
     return Function(inputs, outputs, updates, training, engine)
 
@@ -198,10 +218,16 @@ def eval(
     training: bool | None = None,
     engine: str | None = None,
 ) -> Any:
-    """Compute `outputs` once. Repeating a call reuses its compiled function.
+    """Compute `outputs` once. A later call with the same tensors reuses the compiled function.
 
-    `update_before` runs as a step of its own, so the outputs see its result. `update_after` runs
-    in the outputs' step, so they see the values from before it.
+    `outputs`, `training` and `engine` are as for `K.function`, so
+    `K.eval([loss, optimizer.minimize(loss)], feed)` takes a training step.
+
+    Args:
+        feed_dict: An array for each placeholder that is needed.
+        update_before: Updates that run first, as a step of their own. The outputs see their result.
+        update_after: Updates that run in the outputs' step. The outputs see the values from before
+            them.
     """
     feeds = dict(feed_dict or {})
     steps: list[tuple[Any, Any]] = [] if update_before is None else [([], update_before)]
@@ -267,9 +293,14 @@ def peek(
 
 
 def gradients(loss: Any, wrt: Any) -> Any:
-    """The gradient of `sum(loss)` for a tensor, or a list or dict of them for a list or dict.
+    """The gradient of `sum(loss)` with respect to `wrt`: a tensor, a list or a dict.
 
-    It is zero for a tensor that the loss does not depend on.
+    The result has the form and the shapes of `wrt`, and can itself be differentiated. It is zero
+    for a tensor that the loss does not depend on.
+
+    All engines use the same rules where there is no derivative: a tie in `maximum` goes to the
+    first operand, `max` shares its gradient among equal entries, and `relu` and `abs` are flat at
+    0.
     """
     if isinstance(wrt, Mapping):
         return dict(zip(wrt, gradients(loss, list(wrt.values())), strict=True))

@@ -1,8 +1,4 @@
-"""Initial values. A seed gives the same bits on every engine and platform.
-
-Each initializer is a function of the shape, so `W_init=K.initializers.he_normal` works; called
-without a shape it fixes its other arguments, as in `W_init=K.initializers.normal(std=0.1)`.
-"""
+"""Initial values. A seed gives the same bits on every engine and platform."""
 
 import inspect
 import math
@@ -38,7 +34,16 @@ NAMED: dict[str, "Initializer"] = {}
 
 
 class Initializer:
-    """A named way to draw an array of any shape, with some of its arguments fixed."""
+    """A named way to draw an array of any shape, with some of its arguments fixed.
+
+    Every function of `K.initializers` is one. Called with a shape, it returns an array, of `floatX`
+    unless the keyword `dtype` is given. Called with only its other arguments, as in
+    `normal(std=0.1)`, it returns another initializer.
+
+    Args:
+        draw: A function from the shape, and any options, to an array.
+        **options: The arguments that are fixed.
+    """
 
     def __init__(self, draw: Callable[..., np.ndarray], **options: Any) -> None:
         self._draw, self.options = draw, options
@@ -67,7 +72,10 @@ class Initializer:
         return self._draw(shape, **{**self.options, **given}).astype(as_dtype(dtype))
 
     def for_part(self, index: int) -> "Initializer":
-        """The initializer for one of several parameters, which must not all get the same draw."""
+        """The initializer for part `index` of several, such as an RNN's gates.
+
+        A fixed seed becomes another for each part, so that they do not all get the same draw.
+        """
         seed = self.options.get("seed")
         if seed is None:
             return self
@@ -141,11 +149,13 @@ def constant(shape: Sizes, value: float = 0.0) -> np.ndarray:
 
 @_initializer
 def zeros(shape: Sizes) -> np.ndarray:
+    """0 everywhere."""
     return np.zeros(shape)
 
 
 @_initializer
 def ones(shape: Sizes) -> np.ndarray:
+    """1 everywhere."""
     return np.ones(shape)
 
 
@@ -161,6 +171,7 @@ def uniform(
 def normal(
     shape: Sizes, mean: float = 0.0, std: float = 0.05, seed: int | None = None
 ) -> np.ndarray:
+    """Normal, with no truncation."""
     return _normal(shape, mean, std, seed)
 
 

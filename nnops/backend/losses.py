@@ -1,8 +1,4 @@
-"""Losses, each a scalar: the weighted sum, divided by the number of non-zero weights.
-
-`weights` is a number, or has the shape of the per-element losses or of their leading axes. Those
-that `tf.compat.v1.losses` has give its values.
-"""
+"""Losses, each a scalar: the weighted sum, divided by the number of non-zero weights."""
 
 import math
 from typing import Any
@@ -91,14 +87,22 @@ def _is_no_probability(labels: Tensor) -> Tensor:
 
 
 def compute_weighted_loss(losses: Any, weights: Any = 1.0, name: str = "loss") -> Tensor:
-    """The scalar for your own per-element `losses`."""
+    """Reduce your own per-element `losses`, of any shape, to a scalar as the built-in ones do."""
     return _mean(as_float(losses), weights, name, Measure())  # masked metrics use it too
 
 
 def softmax_cross_entropy(
     onehot_labels: Any, logits: Any, weights: Any = 1.0, label_smoothing: float = 0.0
 ) -> Tensor:
-    """`-sum(labels * log_softmax(logits))` over the last axis. Labels get no gradient."""
+    """`-sum(labels * log_softmax(logits))` over the last axis.
+
+    Args:
+        onehot_labels: A probability distribution for each row, in the shape of `logits`. It gets no
+            gradient.
+        logits: `[..., classes]`.
+        weights: For the losses `[...]`.
+        label_smoothing: The share of each label that is spread evenly over all classes.
+    """
     name = "softmax_cross_entropy"
     labels, logits = _pair(name, onehot_labels, logits)
     check_logits(name, logits)
@@ -134,7 +138,10 @@ def sparse_softmax_cross_entropy(labels: Any, logits: Any, weights: Any = 1.0) -
 def sigmoid_cross_entropy(
     multi_class_labels: Any, logits: Any, weights: Any = 1.0, label_smoothing: float = 0.0
 ) -> Tensor:
-    """The cross-entropy of each label with `sigmoid(logit)`."""
+    """The cross-entropy of each label, from 0 to 1, with `sigmoid(logit)`. Shapes are equal.
+
+    `label_smoothing` is the share of each label that is replaced by 0.5.
+    """
     name = "sigmoid_cross_entropy"
     labels, logits = _pair(name, multi_class_labels, logits)
     check_logits(name, logits)
@@ -148,17 +155,19 @@ def sigmoid_cross_entropy(
 
 
 def mean_squared_error(labels: Any, predictions: Any, weights: Any = 1.0) -> Tensor:
+    """`(predictions - labels) ** 2`, for two tensors of one shape."""
     labels, predictions = _pair("mean_squared_error", labels, predictions)
     return _loss("mean_squared_error", E.square(predictions - labels), weights, predictions)
 
 
 def absolute_difference(labels: Any, predictions: Any, weights: Any = 1.0) -> Tensor:
+    """`abs(predictions - labels)`, for two tensors of one shape."""
     labels, predictions = _pair("absolute_difference", labels, predictions)
     return _loss("absolute_difference", abs(predictions - labels), weights, predictions)
 
 
 def huber_loss(labels: Any, predictions: Any, weights: Any = 1.0, delta: float = 1.0) -> Tensor:
-    """`e**2 / 2` for an error `e` up to `delta`, and linear beyond it."""
+    """`e**2 / 2` for an error `e` up to `delta`, and linear beyond it. Shapes are equal."""
     labels, predictions = _pair("huber_loss", labels, predictions)
     error = predictions - labels
     size = abs(error)
@@ -170,7 +179,10 @@ def huber_loss(labels: Any, predictions: Any, weights: Any = 1.0, delta: float =
 
 
 def log_loss(labels: Any, predictions: Any, weights: Any = 1.0, epsilon: float = 1e-7) -> Tensor:
-    """The cross-entropy of each label with a predicted probability."""
+    """The cross-entropy of each label with a predicted probability. Shapes are equal.
+
+    `epsilon` is added inside each logarithm.
+    """
     labels, p = _pair("log_loss", labels, predictions)
     losses = -labels * E.log(p + epsilon) - (1 - labels) * E.log(1 - p + epsilon)
     return _loss("log_loss", losses, weights, p, _is_no_probability(labels))
@@ -184,10 +196,24 @@ def ctc(
     blank: int = 0,
     weights: Any = 1.0,
 ) -> Tensor:
-    """Each row's `-log p(label)` under connectionist temporal classification.
+    """The mean over rows of `-log p(label)`, under connectionist temporal classification.
 
-    `labels` is `[B, L]` and `logits` is `[B, T, classes]`. What lies past their lengths is ignored,
-    and lengths of `None` mean whole rows. A label that needs more steps than it has is an error.
+    That is PyTorch's `ctc_loss` with `reduction="none"` and then a mean. PyTorch's own `"mean"`
+    also divides by each label's length.
+
+    Anything may lie past the lengths. A step mask on the logits is not read: for padded rows, pass
+    `K.sum(N.mask_of(logits), axis=1)` as their lengths.
+
+    A label needs a step for each symbol, and one more between equal neighbours. A row with fewer
+    steps is an error, and so is a label that holds the blank.
+
+    Args:
+        labels: Integers `[B, L]`.
+        logits: `[B, T, classes]`, before any softmax.
+        label_lengths: Integers `[B]`, or `None` for whole rows.
+        logit_lengths: Integers `[B]`, or `None` for whole rows.
+        blank: The blank's class. -1 is the last.
+        weights: A number, or `[B]`.
     """
     check_logits("ctc", logits := as_float(logits))
     losses = negative_log_likelihoods(labels, logits, label_lengths, logit_lengths, blank)

@@ -1,4 +1,4 @@
-"""Metrics of one batch. Labels may be class numbers or one-hot; predictions scores or classes."""
+"""Metrics of one batch. Each also declares how a training loop combines its batches."""
 
 import functools
 import math
@@ -86,7 +86,12 @@ def _accuracy(is_right: Tensor, weights: Any, name: str) -> Tensor:
 def categorical_accuracy(
     y_true: Any, y_pred: Any, name: str | None = None, *, weights: Any = None
 ) -> Tensor:
-    """The share of rows, or of their `weights`, whose highest score is on the true class."""
+    """The share of rows whose highest score is on the true class.
+
+    Args:
+        y_true: Class numbers `[...]`, or one-hot rows `[..., classes]`.
+        y_pred: Float scores `[..., classes]`, or class numbers `[...]`.
+    """
     return _accuracy(E.equal(*_classes(y_true, y_pred)), weights, name or "categorical_accuracy")
 
 
@@ -98,7 +103,7 @@ def binary_accuracy(
     *,
     weights: Any = None,
 ) -> Tensor:
-    """The share of elements, or of their `weights`, where `y_pred > threshold` is the label."""
+    """The share of elements where `y_pred > threshold` is the label, 0 or 1. Shapes are equal."""
     labels, scores = as_tensor(y_true), as_tensor(y_pred)
     if not compatible(labels.shape, scores.shape):
         raise ShapeError(
@@ -115,9 +120,12 @@ def _checked_classes(classes: Tensor, count: int, weights: Any, name: str) -> Te
 def confusion_matrix(
     y_true: Any, y_pred: Any, labels: Any, name: str | None = None, *, weights: Any = None
 ) -> Tensor:
-    """int64 counts `[true class, predicted class]`. `labels` is the class count, or their names.
+    """int64 counts `[true class, predicted class]`, from inputs as for `categorical_accuracy`.
 
-    With `weights` it holds their sums, which are floats if they are.
+    Args:
+        labels: The number of classes, or their names. A class outside them is an error, unless its
+            weight is 0.
+        weights: With these the matrix holds their sums, which are floats if they are.
     """
     count = positive(len(labels) if isinstance(labels, Sized) else labels, "the number of labels")
     name, pair, dtype = name or "confusion_matrix", _classes(y_true, y_pred), INT64
@@ -136,7 +144,7 @@ def confusion_matrix(
 def mean_absolute_error(
     y_true: Any, y_pred: Any, name: str | None = None, *, weights: Any = None
 ) -> Tensor:
-    """The mean of `|y_pred - y_true|`, over the elements or over their `weights`."""
+    """The mean of `abs(y_pred - y_true)`, for two tensors of one shape."""
     name, targets, predicted = name or "mean_absolute_error", as_float(y_true), as_float(y_pred)
     if not compatible(targets.shape, predicted.shape):
         raise ShapeError(f"{name} expects targets of shape {predicted.shape}, got {targets.shape}")
@@ -245,6 +253,19 @@ def precision(
     classes: int | None = None,
     weights: Any = None,
 ) -> Tensor:
+    """The share of a class's predictions that are right.
+
+    Args:
+        y_true: Labels of 0 or 1 in the shape of `y_pred`, each a decision of its own. Or else class
+            numbers `[...]`.
+        y_pred: A score for each label. For class numbers, scores `[..., classes]` or, given
+            `classes`, predicted class numbers.
+        threshold: For labels of 0 or 1, a score above it predicts 1.
+        average: `"binary"`, `"macro"`, `"micro"` or `"weighted"`, as in scikit-learn. `None` is
+            `"macro"` for class numbers of more than two classes, and else `"binary"`.
+        classes: The number of classes, where `y_pred` does not show it.
+    """
+
     def formula(right: Values, predicted: Values, actual: Values) -> Values:
         return _share(right, predicted)
 
@@ -262,6 +283,8 @@ def recall(
     classes: int | None = None,
     weights: Any = None,
 ) -> Tensor:
+    """The share of a class's rows that are found. The arguments are those of `precision`."""
+
     def formula(right: Values, predicted: Values, actual: Values) -> Values:
         return _share(right, actual)
 
@@ -279,6 +302,8 @@ def f1(
     classes: int | None = None,
     weights: Any = None,
 ) -> Tensor:
+    """The harmonic mean of precision and recall. The arguments are those of `precision`."""
+
     def formula(right: Values, predicted: Values, actual: Values) -> Values:
         return _share(2 * right, predicted + actual)
 
@@ -294,11 +319,15 @@ def auc(
     average: str | None = None,
     weights: Any = None,
 ) -> Tensor:
-    """The exact area under the ROC curve. It is NaN unless both kinds of row are there.
+    """The exact area under the ROC curve, or NaN if one class is absent.
 
-    Labels with the scores' shape are 0 or 1; `average="macro"` ranks each column on its own. Class
-    numbers go with scores `[..., classes]`, and above two classes give the mean of each one's area
-    against the rest.
+    Over a pass it ranks all the rows together, so the loop keeps all their scores.
+
+    Args:
+        y_true: Labels of 0 or 1 in the shape of `y_pred`, or class numbers `[...]`.
+        y_pred: A score for each label, or scores `[..., classes]`.
+        average: `"binary"`, or `"macro"` for the mean of each column's own area against the rest.
+            `None` is `"macro"` for class numbers of more than two classes, and else `"binary"`.
     """
     name, labels, scores = name or "auc", as_tensor(y_true), as_float(y_pred)
     classes = _class_count(scores, name) if _scores_each_class(labels, scores) else None

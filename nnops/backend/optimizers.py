@@ -1,4 +1,4 @@
-"""Optimizers, written once as graph updates. Their state is held in variables."""
+"""Each optimizer is written once, as updates in the graph, and so runs on every engine."""
 
 import functools
 import math
@@ -74,14 +74,26 @@ def _learned(parameters: Iterable[Variable]) -> list[Variable]:
 
 
 class Optimizer:
-    """The base class. A subclass writes `_rule`, and keeps per-parameter state in `slot`s.
+    """The base class, with the arguments and methods that all optimizers share.
 
-    `lr` is a number, which becomes the variable `self.lr`, a tensor, or a schedule: a function of
-    `self.step`, which counts the updates made. `clipnorm` scales all gradients together so that
-    their global norm is at most that; `clipvalue` then clips each element.
+    A subclass writes `_rule(lr)`. That returns a function from a parameter and its gradient to the
+    parameter's new value and a list of updates for its `slot`s.
 
-    `accumulate=n` makes one update for every `n` steps, from the mean of their gradients.
-    `lr_scales` maps roles, ops and variables to factors of the rate. Those that meet multiply.
+    Args:
+        lr: The learning rate: a number, a scalar tensor, or a schedule, which is a function of
+            `step`.
+        clipnorm: Scale all gradients together, so that their global norm is at most this.
+        clipvalue: Then clip each element to plus or minus this.
+        accumulate: Make one update for this many steps. Each batch's gradient counts by the number
+            of terms in its loss, so short or masked batches still equal one large batch. If the
+            loss is not one built-in mean, they count alike. Clipping applies to the result. Batches
+            left over when a run ends wait in the optimizer.
+        lr_scales: A dict from roles, ops or variables to factors of the rate. Where several cover a
+            parameter, they multiply.
+
+    Attributes:
+        lr (Tensor): The present rate. If a number was given, it is a variable that you can set.
+        step (Variable): The number of updates made, which a schedule reads.
     """
 
     arguments: dict[str, Any]
@@ -129,7 +141,10 @@ class Optimizer:
 
     @property
     def norm(self) -> Tensor:
-        """The global norm of the latest `get_updates`' gradients, before clipping."""
+        """A scalar tensor: the global norm of the gradients, before clipping.
+
+        It belongs to the latest `minimize`, `get_updates` or `apply_gradients`.
+        """
         if self._norm is None:
             raise ArgumentError(
                 "the gradient norm exists once minimize or get_updates has been called"
@@ -143,7 +158,10 @@ class Optimizer:
         return [variable for variable in own if isinstance(variable, Variable)]
 
     def slot(self, parameter: Variable, name: str, initial: float = 0.0) -> Variable:
-        """The state called `name` that this optimizer keeps for `parameter`."""
+        """The variable called `name` that this optimizer keeps for `parameter`.
+
+        It has the parameter's shape, and is made at first use, filled with `initial`.
+        """
         slots = self.slots.setdefault(parameter, {})
         if name not in slots:
             value = np.full(parameter.shape, initial, parameter.dtype)
@@ -153,7 +171,13 @@ class Optimizer:
     def minimize(
         self, loss: Any, var_list: Sequence[Variable] | None = None, verbose: bool = False
     ) -> list[Update]:
-        """The updates of one step. By default it trains every parameter that `loss` depends on."""
+        """The updates of one step that lowers `loss`. Pass them to `K.function`.
+
+        Args:
+            var_list: What to train. `None` is every `Parameter` that the loss depends on. Frozen
+                variables are always left out.
+            verbose: Print the variables that are trained.
+        """
         parameters = ComputationGraph(loss).parameters if var_list is None else var_list
         updates = self.get_updates(loss, parameters)
         if verbose:
@@ -162,7 +186,7 @@ class Optimizer:
         return updates
 
     def get_updates(self, loss: Any, parameters: Sequence[Variable]) -> list[Update]:
-        """`(variable, new value)` pairs for one step. Frozen parameters are left out."""
+        """The `(variable, new value)` pairs of one step on the unfrozen `parameters`."""
         listed = [parameters] if isinstance(parameters, Tensor) else parameters
         given = dict.fromkeys(checked_variable(p, "an optimizer") for p in listed)
         trained = _learned(given)
@@ -256,7 +280,10 @@ def _scalars(like: Tensor, *values: float) -> list[Tensor]:
 
 
 class SGD(Optimizer):
-    """`v = momentum*v + g`; `w -= lr*v`, or `w -= lr*(g + momentum*v)` with `nesterov`."""
+    """Stochastic gradient descent, with optional momentum.
+
+    `v = momentum*v + g`, and then `w -= lr*v`. With `nesterov`, `w -= lr*(g + momentum*v)`.
+    """
 
     def __init__(
         self,
@@ -286,7 +313,10 @@ class SGD(Optimizer):
 
 
 class RMSProp(Optimizer):
-    """`s = rho*s + (1-rho)*g**2`; `w -= lr*g / (sqrt(s) + epsilon)`."""
+    """Divides each gradient by the root of its moving mean square.
+
+    `s = rho*s + (1-rho)*g**2`, and then `w -= lr*g / (sqrt(s) + epsilon)`.
+    """
 
     def __init__(
         self,
@@ -314,7 +344,11 @@ class RMSProp(Optimizer):
 
 
 class Adam(Optimizer):
-    """Moving means `m` of `g` and `v` of `g**2`, unbiased; `w -= lr*m / (sqrt(v) + epsilon)`."""
+    """Steps by the moving mean of each gradient, over the root of its moving mean square.
+
+    `m` averages `g` with the decay `beta1`, and `v` averages `g**2` with `beta2`. After both are
+    corrected for their bias, `w -= lr*m / (sqrt(v) + epsilon)`.
+    """
 
     def __init__(
         self,
@@ -349,9 +383,11 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
-    """Adam, with `w -= lr*weight_decay*w` applied apart from the gradient.
+    """Adam, with the decay `w -= lr*weight_decay*w` applied apart from the gradient.
 
-    With `decay_roles`, such as `K.role.Weight`, only parameters of those roles decay.
+    Args:
+        decay_roles: Only parameters of these roles decay, such as `K.role.Weight`. With `None`, all
+            do.
     """
 
     decay_roles: tuple[type[Role], ...] | None = None
@@ -395,7 +431,10 @@ class AdamW(Adam):
 
 
 class Adagrad(Optimizer):
-    """`s += g**2`; `w -= lr*g / (sqrt(s) + epsilon)`."""
+    """Divides each gradient by the root of the sum of its squares so far.
+
+    `s += g**2`, starting from `initial_accumulator`, and then `w -= lr*g / (sqrt(s) + epsilon)`.
+    """
 
     def __init__(
         self,
@@ -424,7 +463,11 @@ class Adagrad(Optimizer):
 
 
 class Adadelta(Optimizer):
-    """`w -= lr*d` with `d = g*sqrt(u + eps) / sqrt(s + eps)`; `s` averages `g**2`, `u` `d**2`."""
+    """Scales each gradient by the size of recent steps, over that of recent gradients.
+
+    `w -= lr*d`, with `d = g*sqrt(u + epsilon) / sqrt(s + epsilon)`. `s` averages `g**2` and `u`
+    averages `d**2`, both with the decay `rho`.
+    """
 
     def __init__(
         self,
@@ -455,7 +498,9 @@ class Adadelta(Optimizer):
 class EMA(Optimizer):
     """Another optimizer, and a moving average of each parameter that it trains.
 
-    After each update `average = decay*average + (1-decay)*w`; the first sets it to `w`.
+    After each update `average = decay*average + (1-decay)*w`, and the first sets it to `w`.
+    `training.fit` validates the averages, and leaves them in the model and in the last checkpoint.
+    In any other loop, use `apply` or `applied`.
     """
 
     def __init__(self, optimizer: Optimizer, decay: float = 0.99) -> None:
@@ -469,6 +514,7 @@ class EMA(Optimizer):
 
     @property
     def norm(self) -> Tensor:
+        """That of the wrapped optimizer."""
         return self.optimizer.norm
 
     @property
@@ -478,6 +524,7 @@ class EMA(Optimizer):
 
     @property
     def variables(self) -> list[Variable]:
+        """The wrapped optimizer's state, and the averages."""
         return [*self.optimizer.variables, *self.averages.values()]
 
     def _updates(
@@ -495,13 +542,13 @@ class EMA(Optimizer):
         return updates
 
     def apply(self) -> None:
-        """Set each parameter to its average."""
+        """Set each parameter to its average. Before the first update it does nothing."""
         if self.step.read():
             set_value(list(self.averages), list(self.averages.values()))
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """The parameters hold their averages inside the block, and their own values after it."""
+        """A context in which the parameters hold their averages. They get their own values back."""
         own = [parameter.read() for parameter in self.slots]
         self.apply()
         try:

@@ -12,6 +12,7 @@ import numpy as np
 from nnops.backend import elementwise as E
 from nnops.backend import random
 from nnops.backend import reductions as R
+from nnops.backend.reductions import dot
 from nnops.backend.shapes import arange, broadcast_to, lookup, reshape, shape, squeeze, with_sizes
 from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph import Tensor, apply, as_tensor
@@ -20,7 +21,7 @@ from nnops.graph.primitives.attention import attend
 from nnops.graph.spec import BOOL, as_axis, compatible
 from nnops.validate import dropout_level, flag, integer, is_integer
 
-__all__ = ["matmul", "einsum", "tensordot", "attention"]
+__all__ = ["matmul", "dot", "einsum", "tensordot", "attention"]
 
 Labels = Sequence[Hashable]
 
@@ -56,11 +57,29 @@ def attention(
     scale: Any = None,
     dropout: float = 0.0,
 ) -> Tensor:
-    """`softmax(scale * q kᵀ) v` on `[B, heads, T, size]`, or with no heads on `[B, T, size]`.
+    """Scaled dot-product attention, `softmax(scale * q kᵀ) v`.
 
-    A query sees a key where `mask`, which broadcasts to `[B, heads, Tq, Tk]`, is true. With
-    `causal` it sees none after its own step, the last query being at the last key. One that sees
-    nothing gives zeros. `scale` defaults to `1 / sqrt(size)`, and `dropout` acts on the weights.
+    A query that sees no key gives zeros. NaN or an infinity in a key or value reaches only the
+    queries that see it; with a mask or `causal`, it makes their whole output NaN.
+
+    Time and memory grow with `Tq * Tk`. The backward pass computes the attention weights again, a
+    head at a time, so a model holds those of only one layer at once. With `dropout` it keeps those
+    of every layer.
+
+    Args:
+        q: `[B, heads, Tq, size]`. All three inputs may leave out the axis of heads.
+        k: `[B, heads, Tk, size]`. `k` and `v` may have one head for all of `q`'s.
+        v: `[B, heads, Tk, value_size]`.
+        mask: Booleans that broadcast to `[B, heads, Tq, Tk]`, true where a query sees a key. For
+            padded keys, pass `real[:, None, None]`.
+        causal: Query `i` sees only the keys up to `i + Tk - Tq`, so the last query lines up with
+            the last key. A few new queries against all the keys so far then have the bits of the
+            whole sequence, which is how attention streams.
+        scale: `None` is `1 / sqrt(size)`.
+        dropout: The level of dropout on the attention weights, in training.
+
+    Returns:
+        `[B, heads, Tq, value_size]`.
     """
     q, k, v = promote(q, k, v, floats=True)
     if q.ndim not in (3, 4) or not q.ndim == k.ndim == v.ndim:
@@ -88,7 +107,10 @@ def attention(
 
 
 def einsum(subscripts: str, *operands: Any) -> Tensor:
-    """NumPy's `einsum`, such as `"bij,bjk->bik"`. Operands are multiplied from left to right."""
+    """NumPy's `einsum`, with subscripts such as `"bij,bjk->bik"`. Integers stay integers.
+
+    The operands are multiplied from left to right, so their order decides the cost.
+    """
     if not isinstance(subscripts, str) or not operands:
         raise ArgumentError(
             f'einsum takes subscripts such as "ij,jk->ik" and then tensors, got {subscripts!r}'
@@ -128,7 +150,12 @@ def _labelled(term: str, x: Tensor) -> _Labelled:
 
 
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
-    """NumPy's `tensordot`: sum over the last `axes` of `a` and the first of `b`, or two lists."""
+    """NumPy's `tensordot`: the sum of products over some axes of `a` and `b`.
+
+    Args:
+        axes: A count, for that many last axes of `a` and first axes of `b`; or a list of axes for
+            each. The result has the other axes of `a`, and then those of `b`.
+    """
     a, b = promote(a, b)
     if is_integer(axes):
         count = integer(axes, "tensordot's axes", high=min(a.ndim, b.ndim))

@@ -27,6 +27,7 @@ def is_tensor(x: object) -> bool:
 
 
 def is_variable(x: object) -> bool:
+    """Whether `x` is a `Variable`."""
     return isinstance(x, Variable)
 
 
@@ -50,11 +51,20 @@ def get_shape(x: Any) -> Shape:
 
 
 def ndim(x: Any) -> int:
+    """The number of axes of a tensor or an array."""
     return len(get_shape(x))
 
 
 class ComputationGraph:
-    """What `outputs` depend on, in either mode. Each list has a stable order and no repeats."""
+    """What `outputs`, a tensor or a list or dict of them, depend on in either mode.
+
+    Each list has a stable order and no repeats.
+
+    Attributes:
+        outputs (list[Tensor]): The given tensors.
+        placeholders (list[Tensor]): The inputs that they need.
+        variables (list[Variable]): The variables that they use.
+    """
 
     def __init__(self, outputs: Any) -> None:
         is_collection = isinstance(outputs, Iterable) and not isinstance(outputs, Tensor | dict)
@@ -65,8 +75,10 @@ class ComputationGraph:
 
     @property
     def parameters(self) -> list[Variable]:
+        """The variables with the role `Parameter`."""
         return [variable for variable in self.variables if has_roles(variable, Parameter)]
 
     @property
     def trainable_parameters(self) -> list[Variable]:
+        """The parameters that are not frozen."""
         return [parameter for parameter in self.parameters if parameter.is_learned]

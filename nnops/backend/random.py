@@ -1,4 +1,10 @@
-"""Random tensors. A draw is a function of a seed and a counter that are held in a variable."""
+"""Random tensors, and tensors that depend on the training mode or change state.
+
+A random tensor is drawn anew at each call, from a seed and a counter held in a variable with the
+role `RandomState`. So a stream is saved, restored and rolled back like any other state. `seed=None`
+takes a seed from the process's generator, and `dtype=None` is `floatX`. Each engine repeats its own
+stream, but two engines give different numbers.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -39,14 +45,14 @@ def _draw(distribution: str, shape: Any, dtype: Any, seed: int | None) -> Tensor
 def random_uniform(
     shape: Any, low: Any = 0.0, high: Any = 1.0, dtype: Any = None, seed: int | None = None
 ) -> Tensor:
-    """Numbers from `[low, high)`, drawn anew at each call."""
+    """Numbers from `[low, high)`, drawn anew at each call. `shape` may hold scalar tensors."""
     return _draw("uniform", shape, dtype, seed) * (high - low) + low
 
 
 def random_normal(
     shape: Any, mean: Any = 0.0, std: Any = 1.0, dtype: Any = None, seed: int | None = None
 ) -> Tensor:
-    """Normally distributed numbers, drawn anew at each call."""
+    """Normally distributed numbers, drawn anew at each call. `shape` may hold scalar tensors."""
     return _draw("normal", shape, dtype, seed) * std + mean
 
 
@@ -70,9 +76,12 @@ def dropout(
     training: bool | None = None,
     seed: int | None = None,
 ) -> Tensor:
-    """In training, zero each element with probability `level` and scale the rest to keep the mean.
+    """In training, zero each element with probability `level`, and scale the rest to keep the mean.
 
-    A 1 in `noise_shape` shares the decision along that axis, and `None` keeps the axis's size.
+    Args:
+        noise_shape: An entry for each axis of `x`. A 1 shares the decision along that axis, and
+            `None` keeps the axis's size. By default each element has its own.
+        training: `None` follows the mode of the call or function.
     """
     x, level = as_float(x), dropout_level(level)
     if not level:
@@ -82,13 +91,20 @@ def dropout(
 
 
 def in_training(x: Any, alternative: Any, training: bool | None = None) -> Tensor:
-    """`x` in training and `alternative` otherwise. Only the chosen one runs."""
+    """`x` in training and `alternative` otherwise. Only the chosen one runs.
+
+    `training=None` follows the mode of the call or function.
+    """
     with pin(training):
         return apply("by_mode", *promote(x, alternative))
 
 
 def with_updates(x: Any, updates: Any) -> Tensor:
-    """`x`, such that each call that computes it also assigns the `(variable, new)` pairs."""
+    """`x`, such that each call that computes it also assigns the `updates`, once.
+
+    `updates` is a dict, or `(variable, new value)` pairs. If one call updates a variable in several
+    places, the last in the graph wins, and the function's own `updates` win over them all.
+    """
     result = as_tensor(x)
     for target, new in updates.items() if isinstance(updates, dict) else updates:
         result = apply("update", result, *checked_update(target, new))

@@ -1,4 +1,8 @@
-"""Reductions, products and normalisations, with NumPy's argument names."""
+"""Reductions, and normalizations along axes.
+
+`axis` is one axis, several, or `None` for all. The result lacks the reduced axes, unless `keepdims`
+leaves them with size 1.
+"""
 
 import math
 from collections.abc import Sequence
@@ -38,7 +42,6 @@ __all__ = [
     "logsumexp",
     "norm",
     "l2_normalize",
-    "dot",
 ]
 
 Axis = int | Sequence[int] | None
@@ -83,10 +86,12 @@ def prod(a: Any, axis: Axis = None, keepdims: bool = False) -> Tensor:
 
 
 def max(a: Any, axis: Axis = None, keepdims: bool = False) -> Tensor:
+    """The largest element over `axis`, or over everything."""
     return _reduce("max", as_ordered(a), axis, keepdims)
 
 
 def min(a: Any, axis: Axis = None, keepdims: bool = False) -> Tensor:
+    """The smallest element over `axis`, or over everything."""
     return _reduce("min", as_ordered(a), axis, keepdims)
 
 
@@ -105,24 +110,28 @@ def _root(total: Tensor, degree: float = 2) -> Tensor:
 
 
 def mean(a: Any, axis: Axis = None, keepdims: bool = False, *, dtype: Any = None) -> Tensor:
+    """The mean over `axis`, or over everything, in floats. `a` is first cast to any `dtype`."""
     return _average(as_float(a if dtype is None else cast(a, dtype)), axis, keepdims)
 
 
 def var(a: Any, axis: Axis = None, keepdims: bool = False, *, ddof: int = 0) -> Tensor:
-    """The sum of squared distances from the mean, over their number less `ddof`."""
+    """The variance: the sum of squared distances from the mean, over their number less `ddof`."""
     a = as_float(a)
     return _average(E.square(a - mean(a, axis, keepdims=True)), axis, keepdims, ddof)
 
 
 def std(a: Any, axis: Axis = None, keepdims: bool = False, *, ddof: int = 0) -> Tensor:
+    """The square root of `var`. Where it is zero, so is its gradient."""
     return _root(var(a, axis, keepdims, ddof=ddof))
 
 
 def any(a: Any, axis: Axis = None, keepdims: bool = False) -> Tensor:
+    """Whether any element is non-zero, over `axis` or over everything."""
     return sum(cast(a, BOOL), axis, keepdims) > 0
 
 
 def all(a: Any, axis: Axis = None, keepdims: bool = False) -> Tensor:
+    """Whether every element is non-zero, over `axis` or over everything."""
     return ~any(E.logical_not(a), axis, keepdims)
 
 
@@ -132,25 +141,25 @@ def _along(primitive: str, a: Tensor, axis: int | None, **attrs: Any) -> Tensor:
 
 
 def argmax(a: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
-    """The index of the first maximum, or of the first NaN, as int64."""
+    """The int64 index of the first maximum, or of the first NaN. `axis=None` flattens `a`."""
     a = as_ordered(a)
     found = _along("argmax", a, axis)
     return expand_dims(found, as_axes(axis, a.ndim)) if keepdims else found
 
 
 def argmin(a: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
-    """The index of the first minimum, or of the first NaN, as int64."""
+    """The int64 index of the first minimum, or of the first NaN. `axis=None` flattens `a`."""
     a = _summable(a)
     return argmax(-a if a.dtype.kind == "f" else -1 - a, axis, keepdims)  # -a can overflow
 
 
 def cumsum(a: Any, axis: int | None = None, *, reverse: bool = False) -> Tensor:
-    """The running total along `axis`. With `reverse` it starts at the end."""
+    """The running total along `axis`, from the end with `reverse`. `axis=None` flattens `a`."""
     return _along("cumsum", _summable(a), axis, reverse=bool(reverse))
 
 
 def logsumexp(a: Any, axis: Axis = None, keepdims: bool = False) -> Tensor:
-    """`log(sum(exp(a)))`, without overflow."""
+    """`log(sum(exp(a)))` over `axis`, or over everything, without overflow."""
     a = as_float(a)
     peak = max(a, axis, keepdims=True)
     peak = E.stop_gradient(E.where(E.isfinite(peak), peak, 0))
@@ -159,7 +168,11 @@ def logsumexp(a: Any, axis: Axis = None, keepdims: bool = False) -> Tensor:
 
 
 def norm(x: Any, ord: float | str | None = 2, axis: Axis = None, keepdims: bool = False) -> Tensor:
-    """The `ord`-norm of the elements along `axis`, or of all of them as one vector."""
+    """The `ord`-norm of the elements along `axis`, or of all of them as one vector.
+
+    `ord` is a positive number or `math.inf`. `None`, `"fro"` and `"euclidean"` mean 2. Where the
+    norm is zero, so is its gradient.
+    """
     x = as_float(x)
     ord = 2 if ord is None or ord in ("fro", "euclidean") else ord
     if isinstance(ord, str) or not ord > 0:
@@ -172,7 +185,7 @@ def norm(x: Any, ord: float | str | None = 2, axis: Axis = None, keepdims: bool 
 
 
 def l2_normalize(x: Any, axis: Axis = -1, epsilon: float = 1e-12) -> Tensor:
-    """`x / sqrt(max(sum(x**2), epsilon))`."""
+    """`x / sqrt(max(sum(x**2), epsilon))`, with the sum over `axis`."""
     x = as_float(x)
     return x / E.sqrt(E.maximum(sum(x * x, axis, keepdims=True), epsilon))
 

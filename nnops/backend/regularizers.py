@@ -1,4 +1,7 @@
-"""Penalties for `W_regularizer=` and its kin. Any function from a tensor to a scalar works too."""
+"""Penalties for an op's `W_regularizer` and the like.
+
+Any function from a tensor to a scalar works there too.
+"""
 
 import math
 from dataclasses import dataclass
@@ -14,7 +17,7 @@ __all__ = ["L1L2", "l1", "l2", "l1_l2"]
 
 @dataclass(frozen=True)
 class L1L2:
-    """`l1 * sum(|x|) + l2 * sum(x**2)`."""
+    """A penalty. Called on a tensor `x`, it gives the scalar `l1 * sum(|x|) + l2 * sum(x**2)`."""
 
     l1: float = 0.0
     l2: float = 0.0
@@ -34,12 +37,15 @@ class L1L2:
 
 
 def l1(l1: float = 0.01) -> L1L2:
+    """The penalty `l1 * sum(|x|)`."""
     return L1L2(l1=l1)
 
 
 def l2(l2: float = 0.01) -> L1L2:
+    """The penalty `l2 * sum(x**2)`."""
     return L1L2(l2=l2)
 
 
 def l1_l2(l1: float = 0.01, l2: float = 0.01) -> L1L2:
+    """The penalty `l1 * sum(|x|) + l2 * sum(x**2)`."""
     return L1L2(l1, l2)

@@ -39,11 +39,27 @@ def cudnn_rnn(
     is_training: bool | None = None,
     name: str | None = None,
 ) -> tuple[Tensor, ...]:
-    """Run a stacked RNN over `X [B, T, I]`, giving `(y, h)`, or `(y, h, c)` for an LSTM.
+    """Run a stacked RNN with cuDNN's equations, on any device. `N.CudnnRNN` is the op for it.
 
-    `y` is `[B, T, dirs*H]` and states are `[layers*dirs, B, H]`. `parameters` is cuDNN's flat
-    vector; without it, variables are made under scope `name`. Past a row's length the output is
-    zero and the state is kept. `dropout` acts between layers, in training only.
+    Args:
+        X: `[B, T, features]`.
+        num_units: The width `H` of a state.
+        rnn_mode: `"lstm"`, `"gru"`, `"rnn_tanh"` or `"rnn_relu"`.
+        parameters: cuDNN's flat vector, or the `(weights, biases)` of `K.init_rnn`. With `None`,
+            new variables are made under the scope `name`.
+        h0: The first state, `[layers*dirs, B, H]`. A number, `[B, H]` or a batch of 1 is broadcast,
+            and `None` is zeros.
+        c0: An LSTM's first cell state, likewise.
+        lengths: Integers `[B]`. Past a row's length its output is zero and its state is kept.
+        skip_input: The first layer has no input matrices, and every gate gets `X` itself, which
+            must be `H` wide.
+        is_bidirectional: Each layer runs both ways, so `dirs` is 2.
+        dropout: The level of dropout between layers, in training.
+        is_training: `None` follows the mode of the call or function.
+
+    Returns:
+        `(y, h)`, or `(y, h, c)` for an LSTM. `y` is `[B, T, dirs*H]`, and the final states are
+            `[layers*dirs, B, H]`.
     """
     x, mode = as_float(X), check_mode(rnn_mode)
     units, layers = positive(num_units, "num_units"), positive(num_layers, "num_layers")
@@ -172,7 +188,10 @@ def reverse_real(x: Tensor, step_mask: Tensor) -> Tensor:
 
 
 def reverse_sequence(x: Any, lengths: Any = None) -> Tensor:
-    """`x [B, T, ...]` with each row's real steps reversed, and its padding left at the end."""
+    """`x [B, T, ...]` with each row's real steps reversed, and its padding left at the end.
+
+    `lengths` is integers `[B]`, or `None` for whole rows.
+    """
     x = as_tensor(x)
     if lengths is None:
         return x[:, ::-1]

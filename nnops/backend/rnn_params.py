@@ -114,10 +114,20 @@ def init_rnn(
     cudnn_vector: bool = False,
     name: str | None = None,
 ) -> Any:
-    """`(weights, biases)`: a tagged variable for each gate, under scope `name`.
+    """Make an RNN's variables, one for each gate's matrix or bias, in canonical order.
 
-    `num_gates` is a mode or a count. With `cudnn_vector` the result is instead the flat vector
-    over those variables.
+    Args:
+        input_dim: The number of input features.
+        hidden_dim: The number of units.
+        num_gates: A mode, such as `"lstm"`, or its number of gates: 4, 3 for a GRU, or 1.
+        W_init: An initializer for every matrix, or a list with an array or initializer for each.
+        b_init: The same for the biases.
+        skip_input: The first layer has no input matrices, so `input_dim` must equal `hidden_dim`.
+        cudnn_vector: Return the flat vector over the variables.
+        name: A scope for the variables' names.
+
+    Returns:
+        The lists `(weights, biases)`, or with `cudnn_vector` one tensor.
     """
     slots = layout(input_dim, hidden_dim, num_layers, num_gates, skip_input, is_bidirectional)
     with variable_scope(name) if name else nullcontext():
@@ -152,7 +162,7 @@ def cudnn_params_size(
     skip_input: bool = False,
     is_bidirectional: bool = False,
 ) -> int:
-    """The length of the flat vector."""
+    """The length of cuDNN's flat vector, for sizes as in `K.init_rnn`."""
     width, units, layers = _checked_sizes(input_dim, hidden_dim, num_layers, skip_input)
     gates, directions = len(gate_names(num_gates)), 1 + bool(is_bidirectional)
     return rnn_params_size(gates, 0 if skip_input else width, units, layers, directions)
@@ -167,7 +177,10 @@ def cudnn_to_params(
     skip_input: bool = False,
     is_bidirectional: bool = False,
 ) -> tuple[list[Any], list[Any]]:
-    """`(weights, biases)` cut from the flat vector. An array gives arrays."""
+    """Cut cuDNN's flat vector into `(weights, biases)`, for sizes as in `K.init_rnn`.
+
+    An array gives arrays, and a tensor gives tensors.
+    """
     description = (input_dim, hidden_dim, num_layers, num_gates, skip_input, is_bidirectional)
     symbolic = isinstance(params, Tensor)
     flat = params if symbolic else np.array(params)
@@ -185,7 +198,7 @@ def cudnn_to_params(
 def sort_cudnn_params(
     weights: Sequence[Tensor], biases: Sequence[Tensor], rnn_mode: str
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """One RNN's variables, from any order into canonical order. Their names say where they go."""
+    """Put one RNN's variables into canonical order, by their names, as `(weights, biases)`."""
     gates = GATES[check_mode(rnn_mode)]
 
     def place(parameter: Tensor, is_bias: bool) -> tuple[int, bool, bool, int]:

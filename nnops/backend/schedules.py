@@ -1,7 +1,8 @@
 """Learning rates that follow the count of updates.
 
-A schedule is a function from that count, which starts at 0, to a tensor. It is part of the graph,
-so it is saved with its optimizer and has the same bits wherever the step has.
+A schedule is a function from that count, which starts at 0, to the rate. It is computed inside the
+step, so it is saved with its optimizer, resumes with it, and on the `exact` engine has the same
+bits on any machine.
 """
 
 import itertools
@@ -33,7 +34,10 @@ def _cosine(step: Tensor, first: float, last: float, start: float, end: float) -
 def warmup_cosine(
     peak: float, warmup_steps: int, total_steps: int, *, start: float = 0.0, end: float = 0.0
 ) -> Schedule:
-    """A line from `start` up to `peak`, then half a cosine down to `end` at `total_steps`."""
+    """A line from `start` up to `peak`, then half a cosine down to `end`.
+
+    `total_steps` includes the warm-up. It is tested against Keras's `CosineDecay`.
+    """
     peak, start, end = number(peak, "peak"), number(start, "start"), number(end, "end")
     warmup_steps = integer(warmup_steps, "warmup_steps")
     total_steps = integer(total_steps, "total_steps, which includes the warm-up,", warmup_steps + 1)
@@ -50,7 +54,10 @@ def warmup_cosine(
 def exponential(
     initial: float, decay_steps: int, decay_rate: float, staircase: bool = False
 ) -> Schedule:
-    """`initial * decay_rate ** (step / decay_steps)`. `staircase` rounds the exponent down."""
+    """`initial * decay_rate ** (step / decay_steps)`. `staircase` rounds the exponent down.
+
+    It is tested against Keras's `ExponentialDecay`.
+    """
     initial, decay_rate = number(initial, "initial"), number(decay_rate, "decay_rate")
     decay_steps, staircase = positive(decay_steps, "decay_steps"), flag(staircase, "staircase")
 
@@ -62,7 +69,10 @@ def exponential(
 
 
 def piecewise(boundaries: Sequence[int], values: Sequence[float]) -> Schedule:
-    """`values[i]` up to and including step `boundaries[i]`, and the last value after them all."""
+    """`values[i]` up to and including step `boundaries[i]`, and the last value after them all.
+
+    It is tested against Keras's `PiecewiseConstantDecay`.
+    """
     if np.ndim(boundaries) != 1 or np.shape(values) != (len(boundaries) + 1,):
         raise ArgumentError(
             f"piecewise needs a list of boundaries and one more value than that, got {boundaries} "
@@ -91,7 +101,8 @@ def one_cycle(
 ) -> Schedule:
     """Half a cosine up to `peak`, over the share `pct_start` of the steps, and another down.
 
-    It starts at `peak / div_factor`, and ends `final_div_factor` times lower than that.
+    It starts at `peak / div_factor`, and ends `final_div_factor` times lower than that. It is
+    tested against PyTorch's `OneCycleLR`, but leaves the momentum alone.
     """
     peak, last = number(peak, "peak"), integer(total_steps, "total_steps", 2) - 1
     start = peak / number(div_factor, "div_factor", 1)

@@ -13,7 +13,10 @@ __all__ = ["sequence_mask", "ctc_greedy_decode"]
 
 
 def sequence_mask(lengths: Any, steps: Any = None) -> Tensor:
-    """`[..., steps]` booleans, true before each length. `steps` defaults to the longest."""
+    """Booleans `[..., steps]` that are true before each of the integer `lengths [...]`.
+
+    `steps` is an integer or a scalar tensor. `None` is the longest length.
+    """
     lengths = as_tensor(lengths)
     if lengths.dtype.kind not in "iu":
         raise DTypeError(f"sequence_mask expects integer lengths, got {lengths.dtype}")

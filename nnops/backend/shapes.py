@@ -92,6 +92,7 @@ def with_sizes(x: Tensor, sizes: Mapping[int, Any]) -> Tensor:
 
 
 def broadcast_to(array: Any, shape: Any) -> Tensor:
+    """`array` repeated along new leading axes and axes of size 1, to fill `shape`."""
     dims, static = split_sizes(shape)
     return apply("broadcast_to", as_tensor(array), *dims, shape=static)
 
@@ -105,27 +106,36 @@ def flatten(a: Any, outdim: int = 1) -> Tensor:
 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None) -> Tensor:
+    """`fill_value` in the given shape. `dtype=None` takes the value's type."""
     return broadcast_to(as_tensor(fill_value, dtype), shape)
 
 
 def zeros(shape: Any, dtype: Any = None) -> Tensor:
+    """Zeros in the given shape, of `floatX` by default."""
     return full(shape, 0, as_dtype(dtype))
 
 
 def ones(shape: Any, dtype: Any = None) -> Tensor:
+    """Ones in the given shape, of `floatX` by default."""
     return full(shape, 1, as_dtype(dtype))
 
 
 def zeros_like(a: Any, dtype: Any = None) -> Tensor:
+    """Zeros in the shape of `a`, and by default in its dtype."""
     return zeros(shape(a), as_tensor(a).dtype if dtype is None else dtype)
 
 
 def ones_like(a: Any, dtype: Any = None) -> Tensor:
+    """Ones in the shape of `a`, and by default in its dtype."""
     return ones(shape(a), as_tensor(a).dtype if dtype is None else dtype)
 
 
 def arange(start: Any, stop: Any = None, step: float = 1, dtype: Any = None) -> Tensor:
-    """Numbers from `start` up to `stop`; either may be an integer scalar tensor."""
+    """A vector from `start` up to but not including `stop`. One argument counts from 0.
+
+    Either bound may be an integer scalar tensor. By default integers give int64, and floats
+    `floatX`.
+    """
     start, stop = (0, start) if stop is None else (start, stop)
     if isinstance(step, Tensor) or not step:
         raise ArgumentError(f"arange needs a number other than zero as its step, got {step!r}")
@@ -142,18 +152,22 @@ def arange(start: Any, stop: Any = None, step: float = 1, dtype: Any = None) -> 
 
 
 def eye(N: Any, M: Any = None, k: int = 0, dtype: Any = None) -> Tensor:
-    """`[N, M]`, with ones on the diagonal that is `k` above the main one."""
+    """`[N, M]`, with ones on the diagonal that is `k` above the main one. `M=None` is `N`."""
     return one_hot(arange(k, N + k), N if M is None else M, dtype)
 
 
 def one_hot(indices: Any, depth: Any, dtype: Any = None) -> Tensor:
-    """`[..., depth]`, with a one at each index. An index out of range gives a row of zeros."""
+    """`[..., depth]` of `floatX` by default, with a one at each of `indices [...]`.
+
+    An index out of range gives a row of zeros.
+    """
     if not _is_size(depth) or (is_integer(depth) and depth < 0):
         raise ArgumentError(f"one_hot needs the number of classes as its depth, got {depth!r}")
     return cast(equal(as_tensor(indices)[..., None], arange(depth)), dtype)
 
 
 def swapaxes(a: Any, axis1: int, axis2: int) -> Tensor:
+    """`a` with two axes exchanged."""
     order = list(range(as_tensor(a).ndim))
     first, second = as_axis(axis1, len(order)), as_axis(axis2, len(order))
     order[first], order[second] = second, first
@@ -161,6 +175,7 @@ def swapaxes(a: Any, axis1: int, axis2: int) -> Tensor:
 
 
 def moveaxis(a: Any, source: int, destination: int) -> Tensor:
+    """`a` with one axis moved to `destination`, and the others in their order."""
     order = list(range(as_tensor(a).ndim))
     source, destination = as_axis(source, len(order)), as_axis(destination, len(order))
     order.insert(destination, order.pop(source))
@@ -172,6 +187,7 @@ def _at(axes: Iterable[int], entry: Any, rank: int) -> tuple[Any, ...]:
 
 
 def expand_dims(a: Any, axis: int | Sequence[int]) -> Tensor:
+    """`a` with an axis of size 1 at each given position of the result."""
     a = as_tensor(a)
     rank = a.ndim + np.size(axis)
     return a[_at(as_axes(axis, rank), None, rank)]
@@ -187,11 +203,13 @@ def squeeze(a: Any, axis: int | Sequence[int] | None = None) -> Tensor:
 
 
 def flip(m: Any, axis: int | Sequence[int] | None = None) -> Tensor:
+    """`m` reversed along the given axes, or along all."""
     m = as_tensor(m)
     return m[_at(as_axes(axis, m.ndim), slice(None, None, -1), m.ndim)]
 
 
 def concatenate(arrays: Iterable[Any], axis: int | None = 0) -> Tensor:
+    """Join tensors along an axis that they have. `axis=None` flattens each first."""
     listed = list(arrays if axis is not None else map(flatten, arrays))
     if not listed:
         raise ArgumentError("concatenate needs at least one tensor")
@@ -201,16 +219,17 @@ def concatenate(arrays: Iterable[Any], axis: int | None = 0) -> Tensor:
 
 
 def stack(arrays: Iterable[Any], axis: int = 0) -> Tensor:
+    """Join tensors of one shape along a new axis."""
     return concatenate([expand_dims(part, axis) for part in promote(*arrays)], axis)
 
 
 def unstack(x: Any, axis: int = 0) -> list[Tensor]:
-    """The slices along an axis of known size."""
+    """A list of the slices of `x` along an axis of known size, each without that axis."""
     return list(moveaxis(x, axis, 0))
 
 
 def split(ary: Any, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
-    """Equal sections along `axis`, or the pieces between the given indices."""
+    """Cut `ary` along `axis` into a number of equal sections, or at a list of indices."""
     ary = as_tensor(ary)
     axis = as_axis(axis, ary.ndim)
     if isinstance(indices_or_sections, Iterable):
@@ -248,13 +267,19 @@ def tile(A: Any, reps: Any) -> Tensor:
 
 
 def repeat(a: Any, repeats: Any, axis: int | None = None) -> Tensor:
-    """Each element of `a`, `repeats` times over."""
+    """Each element of `a` along `axis`, `repeats` times over. `axis=None` flattens `a`.
+
+    `repeats` is one count for all elements.
+    """
     a = flatten(a) if axis is None else as_tensor(a)
     return _stretch(a, [1] * as_axis(axis or 0, a.ndim) + [repeats], copies_outside=False)
 
 
 def pad(array: Any, pad_width: Any, mode: str = "constant", constant_values: float = 0) -> Tensor:
-    """`array` within a border: one width, one `(before, after)`, or a pair for each axis."""
+    """`array` within a border of `constant_values`. The only `mode` is `"constant"`.
+
+    `pad_width` is one width, one `(before, after)`, or such a pair for each axis.
+    """
     array = as_tensor(array)
     if mode != "constant":
         raise ArgumentError(f'pad has only the mode "constant", got {mode!r}')
@@ -269,14 +294,20 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", constant_values: flo
 
 
 def take(a: Any, indices: Any, axis: int | None = None) -> Tensor:
-    """The entries of `a` at `indices` along `axis`. Negative indices count from the end."""
+    """The entries of `a` at `indices` along `axis`. `axis=None` flattens `a`.
+
+    The axes of `indices` take the place of that axis. Negative indices count from the end.
+    """
     a = flatten(a) if axis is None else as_tensor(a)
     axis = as_axis(axis or 0, a.ndim)
     return apply("take", a, wrap_negative(indices, size(a, axis)), axis=axis)
 
 
 def take_along_axis(arr: Any, indices: Any, axis: int = -1) -> Tensor:
-    """For each position of the other axes, the entries at its own `indices`."""
+    """For each position of the other axes, the entries at its own `indices` along `axis`.
+
+    `indices` has the rank of `arr`, and the other axes of the two broadcast.
+    """
     arr, indices = as_tensor(arr), as_tensor(indices)
     axis, sizes = as_axis(axis, arr.ndim), shape(arr)
     if indices.ndim != arr.ndim:

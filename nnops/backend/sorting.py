@@ -1,4 +1,4 @@
-"""Sorting and selecting. NaN is above every number, and ties keep their order."""
+"""NaN sorts above every number. Ties keep their order, in either direction."""
 
 from typing import Any
 
@@ -27,7 +27,10 @@ def sort(a: Any, axis: int | None = -1, *, descending: bool = False) -> Tensor:
 
 
 def top_k(x: Any, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Tensor, Tensor]:
-    """The `k` largest entries along `axis`, the largest first, and their int64 positions."""
+    """The `k` largest entries along `axis`, the largest first, and their int64 positions.
+
+    With `largest=False` they are the smallest, the smallest first.
+    """
     x = as_tensor(x)
     indices = _positions(x, axis, validate.flag(largest, "largest"), validate.integer(k, "k"))
     return take_along_axis(x, indices, axis), indices

@@ -63,7 +63,13 @@ def computed(value: Any) -> Any:
 
 
 def variable(value: Any, dtype: Any = None, name: str | None = None, roles: Roles = ()) -> Variable:
-    """A variable holding a copy of `value`. Floats become `floatX` unless `dtype` is given."""
+    """Make a variable that holds a copy of `value`: data, or a tensor's present value.
+
+    Args:
+        dtype: With `None`, floats become `floatX` and other data keeps its type.
+        name: `None` is `"variable"`. Any enclosing `variable_scope` is put in front.
+        roles: One of `K.role`, or several. By default an optimizer trains only a `Parameter`.
+    """
     Tensor.on_tensorflow_use()
     dtype = None if dtype is None else as_dtype(dtype)
     array = np.array(as_array(computed(value), dtype), order="C")
@@ -78,7 +84,10 @@ def placeholder(shape: Any, dtype: Any = None, name: str | None = None) -> Tenso
 
 
 def constant(value: Any, dtype: Any = None, name: str | None = None) -> Tensor:
-    """A tensor fixed to a copy of `value`. Floats become `floatX` unless `dtype` is given."""
+    """A tensor fixed to a copy of `value`. Floats become `floatX` unless `dtype` is given.
+
+    Arrays and numbers become constants by themselves wherever a tensor is expected.
+    """
     tensor = as_tensor(value, dtype)
     array = constant_value(tensor)
     return tensor if array is None else make_constant(array, name)
@@ -114,10 +123,11 @@ def initialize_all_variables() -> None:
 
 
 def get_all_variables(scope: str | None = None, name: str | None = None) -> list[Variable]:
-    """The variables still alive, oldest first.
+    """The variables that are still alive, oldest first.
 
-    `scope` keeps those made anywhere under a scope of that name; `name` those with that full
-    name or last part.
+    Args:
+        scope: Keep only those made anywhere under a scope of this name.
+        name: Keep only those with this full name, or last part of it.
     """
     gc.collect()  # or a dropped model that is part of a reference cycle would still be listed
     found = alive_variables()

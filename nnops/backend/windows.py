@@ -106,11 +106,16 @@ def conv(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Tensor:
-    """Cross-correlate `x [B, *space, in]` with `kernel [*window, in / groups, out]`.
+    """Cross-correlate sequences or images with a kernel, giving `[B, *new_space, out]`.
 
-    `pad` is `"valid"`, `"same"` (an odd cell goes after) or, for sequences, `"causal"`. It may also
-    be one width of zeros, or for each spatial axis a width or `(before, after)`. The channels and
-    the filters are cut into `groups` runs, and each filter sees only the channels of its own run.
+    Args:
+        x: `[B, steps, in]` or `[B, height, width, in]`.
+        kernel: `[*window, in / groups, out]`.
+        strides: One for all spatial axes, or one for each. So is `dilation`.
+        pad: `"valid"`, `"same"` (an odd cell goes after) or, for sequences, `"causal"`. It may also
+            be one width of zeros, or for each spatial axis a width or `(before, after)`.
+        groups: The channels and the filters are cut into this many runs, and each filter sees only
+            the channels of its own run.
     """
     x, kernel = promote(x, kernel, floats=True)
     strides, dilation = per_axis(strides, x, "strides"), per_axis(dilation, x, "dilation")
@@ -134,11 +139,15 @@ def conv_transpose(
     dilation: Sizes = 1,
     output_padding: Sizes | None = None,
 ) -> Tensor:
-    """The gradient of `conv` for its input: `x [B, *space, in]`, `kernel [*window, out, in]`.
+    """The gradient of `conv` for its input, which upsamples to `[B, *new_space, out]`.
 
-    `conv` maps `stride` different sizes to each one. `output_padding`, from 0 to `stride - 1`,
-    picks among them, smallest first. By default `n` cells become `n * stride`, plus
-    `max(span - stride, 0)` for `"valid"`.
+    Args:
+        x: `[B, steps, in]` or `[B, height, width, in]`.
+        kernel: `[*window, out, in]`.
+        pad: `"valid"`, `"same"` or, for sequences, `"causal"`.
+        output_padding: `conv` maps `stride` different sizes to each one. This picks among them,
+            from 0 for the smallest to `stride - 1`. With `None`, `n` cells become `n * stride`,
+            plus `max(span - stride, 0)` for `"valid"`, where `span` is the dilated window's size.
     """
     x, kernel = promote(x, kernel, floats=True)
     strides, dilation = per_axis(strides, x, "strides"), per_axis(dilation, x, "dilation")
@@ -168,9 +177,13 @@ def pool(
     pad: str = "valid",
     mode: str = "max",
 ) -> Tensor:
-    """The `"max"` or `"avg"` of each window of `x [B, *space, C]`. Padding counts in neither.
+    """The `"max"` or `"avg"` of each window, giving `[B, *new_space, channels]`.
 
-    `strides` defaults to `pool_size`.
+    Args:
+        x: `[B, steps, channels]` or `[B, height, width, channels]`.
+        pool_size: One for all spatial axes, or one for each.
+        strides: `None` is `pool_size`.
+        pad: `"valid"` or `"same"`. Padding counts in neither the maximum nor the average.
     """
     x = as_float(x)
     window = per_axis(pool_size, x, "pool_size")

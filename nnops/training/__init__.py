@@ -1,4 +1,4 @@
-"""Training that can be killed and resumed to the same bits. See docs/training.md."""
+"""Training that can be killed and resumed to the same bits."""
 
 from nnops.training.callbacks import Callback, CheckpointEpoch, LambdaCallback, NaNDetector
 from nnops.training.data import batching

@@ -24,11 +24,17 @@ def listed(value: Any) -> list[Any]:
 
 
 class Callback:
-    """Override the hooks you need. Each is fired for every task, so look at `task.name`.
+    """The base class. Override the hooks that you need.
 
-    A hook may leave out its last arguments. It steers the run through `task.loop`, with `stop`,
-    `save` and `rollback`. What `get_state` returns is kept in checkpoints. `log=False` silences
-    the callback's messages. On several workers, one that sets `chief_only` runs on the chief alone.
+    Each hook fires for every task, so look at `task.name`. It may leave out its last arguments. It
+    steers the run with `task.loop.stop()`, `save()` and `rollback()`, which take effect once the
+    batch, or the validation pass, has ended.
+
+    Args:
+        log: `False` silences the callback's messages.
+
+    Attributes:
+        chief_only (bool): Set it to `True` to run on the chief alone, and not on every worker.
     """
 
     log = True
@@ -51,13 +57,13 @@ class Callback:
         """After the step, with its outputs by name."""
 
     def epoch_end(self, task: Task, results: Results) -> None:
-        """After a whole pass, with each output's mean over it."""
+        """After a whole pass, with each output's value for it."""
 
     def task_end(self, task: Task, history: dict[str, list[Any]]) -> None:
         """Once in each `run`, with each output's value in every pass."""
 
     def get_state(self) -> Any:
-        """Plain data and arrays from which `set_state` can carry on in another process."""
+        """What to keep in checkpoints: plain data and arrays, for `set_state` to carry on from."""
         return {name: getattr(self, name) for name in self._state_fields} or None
 
     def set_state(self, state: Any) -> None:
@@ -129,9 +135,12 @@ def _argument_count(function: Hook, hook: str) -> int:
 
 
 class LambdaCallback(Callback):
-    """Functions as hooks: `LambdaCallback(epoch_end=lambda task, results: ...)`.
+    """Functions as hooks, as in `LambdaCallback(epoch_end=lambda task, results: ...)`.
 
-    `func` is short for `epoch_end`. With `task_name`, the hooks fire for that task only.
+    Args:
+        func: Short for `epoch_end`.
+        task_name: Fire for this task only. `None` is every task.
+        **hooks: A function for any of `Callback`'s hooks, by its name.
     """
 
     def __init__(
@@ -168,10 +177,13 @@ class LambdaCallback(Callback):
 
 
 class NaNDetector(Callback):
-    """How many NaN or infinite steps a run survives. A loop that is given none adds its own.
+    """Limits how many NaN or infinite steps a run survives.
 
-    After such a step the loop goes back to its last finite state and moves on in the data. This
-    allows `patience` of those in all (none without `allow_rollback`), and stops at the next.
+    After such a step the loop goes back to its last finite state, and on to the next batch.
+
+    Args:
+        patience: Allow this many in the whole run, and stop with a warning at the next. Without
+            `allow_rollback`, none is allowed.
     """
 
     _state_fields = ("failures",)
@@ -199,9 +211,11 @@ class NaNDetector(Callback):
 
 
 class CheckpointEpoch(Callback):
-    """Save after each epoch of a task (by default the training task), or as often as `freq` says.
+    """Saves a checkpoint at regular intervals.
 
-    A loop with a checkpoint path that is given none adds its own.
+    Args:
+        task_name: The task whose progress counts. `None` is the training task.
+        freq: A share of an epoch, or a `Timer`.
     """
 
     _state_fields = ("since",)

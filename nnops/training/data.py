@@ -23,7 +23,7 @@ Inputs = Sequence[Tensor] | None  # the step's inputs, if it is a `K.function`
 
 
 def batching(batch_size: int, n: int, seed: int | None = None) -> Iterator[tuple[int, int]]:
-    """The `(start, end)` of each batch of `n` rows. A `seed` shuffles the batches' order."""
+    """The `(start, end)` of each batch of `n` rows, in order or shuffled by `seed`."""
     size, n = integer(batch_size, "batch_size", 1), integer(n, "n")
     bounds = [(start, min(start + size, n)) for start in range(0, n, size)]
     if seed is not None:

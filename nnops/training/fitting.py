@@ -69,14 +69,46 @@ def fit(
     shards: int | None = None,
     verbose: int = 2,
 ) -> MainLoop:
-    """Train `model` to give `y` for `x`, and return the loop, which has the `history`.
+    """Train `model` to give `y` for `x`.
 
-    `x` is an array, a DataFrame, a list of sequences of unequal length, a tuple or dict of several
-    of those, or an iterable of `(x, y)` batches. `valid` is such data, or the share of the last
-    rows to hold out. Losses, metrics and the optimizer may be names. The ops' regularizers count.
+    Mistakes are refused before the first step, with the remedy: an unknown loss or metric, targets
+    that do not fit the output, a class out of range, a column of text, and NaN or an infinity
+    outside the padding. Arrays are checked whole, and an iterable by its first batch.
 
-    With `patience`, it stops after that many validations with no new best, and ends on the best
-    weights. The first metric decides, or else the loss, and `mode` says which way is better.
+    Args:
+        x: An array `[rows, ...]`, a DataFrame, a list of sequences of unequal length, or a tuple or
+            dict of those for several inputs. It may also be an iterable of batches `(x, y)` or
+            `(x, y, lengths)`, to which `batch_size` and `shuffle` do not apply.
+        y: The targets, in the same forms. `None` if `x` holds them.
+        loss: Required: a name such as `"mse"` or `"cross_entropy"`, or a function of
+            `(y_true, y_pred)`. With several outputs, give one for all, or a list or dict with one
+            for each. The ops' regularizers are added to it.
+        optimizer: `"sgd"`, `"rmsprop"`, `"adam"`, `"adamw"`, `"adagrad"`, `"adadelta"`, or an
+            optimizer.
+        metrics: Names such as `"accuracy"`, or functions. A dict gives them names of your own.
+        valid: Data such as `(x, y)` or `(x, y, lengths)`, or the share of the rows to hold out. A
+            share is the last rows, taken before shuffling, so a time series does not leak.
+        lengths: Integers `[rows]`: the real steps in each row of a padded `x`.
+        valid_freq: How often to validate: a share of an epoch, or a `Timer`.
+        patience: Stop after this many validations with no new best score. The score is the first
+            metric, or else the loss. With `patience`, `mode` or an early-stopping callback, the
+            model ends on its best weights, and otherwise on its last.
+        mode: `"min"` or `"max"`: which way the score is better. Built-in losses and metrics need
+            none.
+        sample_weights: `[rows]`, for the training loss only.
+        class_weights: A list or dict with a weight for each class, for the training loss only. They
+            multiply `sample_weights`.
+        labels: The names of the classes in a confusion matrix.
+        checkpoint: A path, or a dict of arguments for `MainLoop.set_checkpoint`. Its `obj` is by
+            default the model.
+        resume: Carry on from the newest checkpoint, or start afresh if there is none.
+        seed: Orders the rows. `None` draws one from the process's generator. Initial weights and
+            dropout follow `nnops.configure(seed=...)`.
+        engine: `None` follows the process's setting.
+        distributed: As for `MainLoop`, and so are `shards` and `verbose`.
+
+    Returns:
+        The loop that ran. Its `history` has the tasks `"train"` and `"valid"`.
     """
     scoring, optimizer = _Scoring(loss, metrics), as_optimizer(optimizer)
     data = datasets.read(model, x, y, lengths)
@@ -125,7 +157,12 @@ def evaluate(
     lengths: Any = None,
     engine: str | None = None,
 ) -> Results:
-    """The loss and each metric over all the rows together, by name. It changes nothing."""
+    """Score `model` in inference mode, and change nothing. The arguments are those of `fit`.
+
+    Returns:
+        A dict with `"loss"`, which includes the ops' regularizers, and each metric by name. Each
+            has its value for all the rows together.
+    """
     scoring, data = _Scoring(loss, metrics), datasets.read(model, x, y, lengths)
     data.check_order(model)
     score = K.function(*scoring.graph(model, data), training=False, engine=engine)

@@ -29,15 +29,32 @@ _EVERY_EPOCH = Timer(percentage=1.0)
 class MainLoop(Loop):
     """Runs a training task, validates as it goes, and evaluates at the end.
 
-    `shuffle_level` 0 keeps the order of arrays, 1 shuffles their batches and 2 their rows. With
-    `allow_rollback` and a validation task, a run ends on its best weights. `verbose` is 0 (silent),
-    1 (a line for each pass), 2 (also bars and a last table), 3 (also each save and confusion
-    matrix) or 4 (also the set-up). `labels` name the classes of confusion matrices.
+    A task is a step function and its data. Each `set_` method returns the loop.
 
-    With `distributed`, the workers in `TF_CONFIG` split each batch of `batch_size` rows, and only
-    the chief prints and saves. `cluster` tells this worker's place. `shards` cuts each batch into
-    that many parts, which the workers share out. On the exact engine the results then depend on
-    `shards`, and not on the number of workers. By default a resumed run keeps its checkpoint's.
+    Args:
+        batch_size: The rows in a batch of arrays, for all workers together.
+        seed: Orders the batches. `None` draws one from the process's generator.
+        shuffle_level: For the training arrays, 0 keeps the order, 1 shuffles the batches and 2 the
+            rows.
+        allow_rollback: Let the run go back to its best weights. With a validation task, it then
+            ends on them.
+        verbose: 0 is silent, and 1 prints a line for each pass. 2 adds bars on a terminal and a
+            last table, 3 each save and confusion matrix, and 4 the set-up.
+        labels: The names of the classes in confusion matrices, or their number.
+        distributed: Split each batch among the workers that `TF_CONFIG` lists. Only the chief
+            prints and saves.
+        shards: Cut each batch into this many parts, which the workers share out. On the `exact`
+            engine the results then depend on `shards`, and not on the number of workers. With
+            `None`, a resumed run keeps its checkpoint's.
+
+    Attributes:
+        stop_reason (str | None): After `run`: `"finished"`, `"early"`, `"nan"`, `"interrupted"`, or
+            what a callback gave `stop`.
+        best_step (int | None): The training step at which the best model was scored.
+        checkpoint (Path | None): The newest file that the loop wrote or resumed from.
+        valid_task (Task | None): The validation task, if there is one.
+        eval_task (Task | None): The evaluation task, if there is one.
+        cluster (Cluster): The workers, and this one's place among them.
     """
 
     def __init__(
@@ -68,7 +85,19 @@ class MainLoop(Loop):
         self._printer = Printer(self.verbose, self.callbacks)
 
     def set_train_task(self, func: Step, data: Any, epoch: int = 1, name: str = "train") -> Self:
-        """`func(*batch)` makes one step, and returns the loss first. It runs `epoch` passes."""
+        """Train by calling `func(*batch)` on each batch of `data`, for `epoch` passes.
+
+        Args:
+            func: Makes one step, and returns the loss first. It is usually a `K.function`, with
+                `training=True`, since the loop does not set the training flag. An output is named
+                by its dict key or its tensor's name, or else `output_0` and so on. An optimizer's
+                step among the outputs is made, and is not counted as one.
+            data: An array, a tuple or list of arrays, or a dict by placeholder name. These are cut
+                into batches, and memory maps and HDF5 datasets are read a batch at a time. It may
+                also be any re-iterable of batches, such as a `tf.data.Dataset` or a `DataLoader`,
+                or a function that returns an iterator. Those are taken as they come: `batch_size`
+                and `shuffle_level` do not apply.
+        """
         epochs = integer(epoch, "the number of epochs")
         self._train_task = self._task(func, data, name, self.shuffle_level)
         self.epochs = epochs
@@ -77,13 +106,16 @@ class MainLoop(Loop):
     def set_valid_task(
         self, func: Step, data: Any, freq: Timer | float = _EVERY_EPOCH, name: str = "valid"
     ) -> Self:
-        """A pass over `data` whenever `freq` says, and after the last step."""
+        """Run `func` over `data` as often as `freq` says, and after the last step.
+
+        `func` and `data` are as for `set_train_task`. A number for `freq` is a share of an epoch.
+        """
         timer = as_timer(freq)
         self.valid_task, self.valid_freq = self._task(func, data, name, 0), timer
         return self
 
     def set_eval_task(self, func: Step, data: Any, name: str = "eval") -> Self:
-        """One pass over `data`, with the weights that training ended on."""
+        """Run `func` over `data` once, with the weights that training ended on."""
         self.eval_task = self._task(func, data, name, 0)
         return self
 
@@ -94,7 +126,11 @@ class MainLoop(Loop):
     def set_callbacks(
         self, callbacks: Callback | Sequence[Callback | None] | None, *more: Callback
     ) -> Self:
-        """Replace the callbacks. Their hooks fire in this order."""
+        """Replace the callbacks. Their hooks fire in this order, and a `None` is skipped.
+
+        The loop adds a `NaNDetector`, and with a checkpoint path a `CheckpointEpoch`, unless it is
+        given one.
+        """
         given = [callback for callback in (*listed(callbacks), *more) if callback is not None]
         for callback in given:
             if not isinstance(callback, Callback):
@@ -114,13 +150,23 @@ class MainLoop(Loop):
         save_history: PathLike | bool | None = None,
         allow_pickle: bool = False,
     ) -> Self:
-        """Save to `path.0`, `path.1` and so on, or just to `path` if not `increasing`.
+        """Save before the first step, after each epoch, at each new best score and at the end.
 
-        `N.deserialize` of a checkpoint returns `obj`, by default a list of the run's variables.
-        All that the tasks' functions use is saved whether or not `obj` holds it; `variables` are
-        more to keep. A positive `max_checkpoint` deletes this run's oldest files beyond that
-        many, but never the best or the latest.
-        `save_history` also writes the history as JSON, to that path or (`True`) beside `path`.
+        Args:
+            path: The files are `path.0`, `path.1` and so on, numbered on from those already there.
+                With `None`, the checkpoint stays in memory.
+            obj: What `N.deserialize` of a checkpoint returns. `None` is a list of the run's
+                variables, the optimizer's included. All that the tasks' functions use is saved,
+                whether or not `obj` holds it.
+            variables: More variables to save. A step that is a plain Python function is searched
+                for the `K.function`s, ops and optimizers that it refers to; list here what it
+                reaches in any other way.
+            increasing: With `False` there is one file, `path` itself.
+            max_checkpoint: If positive, delete the run's oldest files beyond this many. That
+                happens only after a save has succeeded, and never to the best or the latest.
+            save_history: Also write the history as JSON, to this path or, with `True`, to
+                `path.history.json`.
+            allow_pickle: As for `N.serialize` and `N.deserialize`.
         """
         self._checkpoints = Checkpoints(
             path, obj, variables, increasing, max_checkpoint, save_history, allow_pickle
@@ -129,12 +175,17 @@ class MainLoop(Loop):
         return self
 
     def say(self, message: str, verbose: int = 1) -> None:
+        """Print a line, if the loop is at least that verbose."""
         self._printer.line(message, verbose)
 
     def run(self, resume: bool = False) -> Self:
-        """Train. With `resume`, carry on from the newest checkpoint if there is one.
+        """Train, evaluate, and return the loop.
 
-        Ctrl-C or SIGTERM finishes the batch, saves, and returns with `stop_reason` set.
+        Ctrl-C or SIGTERM finishes the batch, saves, restores the old signal handlers and returns,
+        with the `stop_reason` `"interrupted"`. A second Ctrl-C raises `KeyboardInterrupt` at once.
+
+        Args:
+            resume: Carry on from the newest checkpoint, or start afresh if there is none.
         """
         self._check_tasks()
         self._printer = Printer(self.verbose, self.callbacks)

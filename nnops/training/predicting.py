@@ -24,11 +24,24 @@ _REMEDY = "call the model on all the rows at once"
 
 
 def predict(model: NNOps, x: Any, *, batch_size: int = 256, **keywords: Any) -> Any:
-    """What `model(x, **keywords)` gives in inference mode, computed `batch_size` rows at a time.
+    """What `model(x, **keywords)` gives in inference mode, computed a batch at a time.
 
-    `x` is as for `fit`. A keyword with an entry for each row, such as `lengths`, is cut up with it.
-    For a list of sequences, an output that has their steps is a list too. A model in which one
-    row's output depends on another row is refused.
+    On the `exact` engine the bits are the same too. Only one batch and the result are held in
+    memory. A stateful model starts each row afresh, and must have been reset.
+
+    A model in which one row's output depends on another row is refused. If a TensorFlow function
+    hides whether it does, all the rows run at once, with a warning.
+
+    Args:
+        x: As for `fit`. Of batches `(x, y)` it takes `x`.
+        **keywords: Passed to the model. One with an entry for each row, such as `lengths`,
+            `step_mask` or `h0`, is cut up with `x`. For a model that `fit` trained with `lengths`,
+            pass `step_mask` or a list of sequences, since a call's `lengths` reach only the ops
+            that take them.
+
+    Returns:
+        Arrays, in the form of the model's outputs. For a list of sequences, an output that has
+            steps is a list too, without padding.
     """
     if not isinstance(model, NNOps):
         raise DTypeError(f"predict takes an op, got {model!r}")

@@ -115,13 +115,20 @@ class _Bar:
 class Progbar:
     """A progress bar for a hand-written loop. It prints one line when it reaches `target`.
 
-        bar = Progbar(len(x), name="epoch 1")
+    As a context manager, it closes however the block ends.
+
+    ```python
+    with Progbar(len(x), name="epoch 1") as bar:
         for start, end in batching(64, len(x)):
             bar["loss"] = step(x[start:end])
             bar.add(end - start)
+    ```
 
-    `means` holds each value's mean, weighted by the amounts added. `target` may be `None`, or an
-    iterable to loop over. As a context manager, it closes however the block ends.
+    Args:
+        target: The amount of work, `None` if that is unknown, or an iterable to loop over through
+            the bar.
+        name: The label. `None` is `"Progress"`.
+        verbose: 0 prints nothing.
     """
 
     def __init__(self, target: Any, name: str | None = None, verbose: int = 1) -> None:
@@ -143,6 +150,7 @@ class Progbar:
 
     @property
     def means(self) -> Results:
+        """Each reported value's mean, weighted by the amounts added."""
         return {name: totals.results([name])[name] for name, totals in self._totals.items()}
 
     def __setitem__(self, name: str, value: Any) -> None:
@@ -153,7 +161,7 @@ class Progbar:
         return (self._pending | self.means)[name]
 
     def add(self, n: float = 1, values: Values = (), **named: Any) -> Self:
-        """Move on by `n`. A bar that had reached its target starts again."""
+        """Move on by `n`, and report any values by name. A finished bar starts again."""
         number(n, "the amount added")
         for name, value in dict(values, **named).items():
             self[name] = value
@@ -169,10 +177,11 @@ class Progbar:
         return self
 
     def update(self, current: float, values: Values = (), **named: Any) -> Self:
-        """Move to `current`."""
+        """Move to `current`, and report any values by name."""
         return self.add(current - (self.seen if self._is_open else 0), values, **named)
 
     def close(self) -> None:
+        """Remove the bar and print its line, unless that has been done."""
         if self._is_open and self.verbose:
             self._bar.close()
             done = self.seen if self.target is None else f"{self.seen}/{self.target}"

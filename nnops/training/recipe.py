@@ -42,6 +42,7 @@ class Predictor(Function):
 
     @property
     def history(self) -> dict[str, dict[str, list[Any]]]:
+        """The loop's `history`."""
         return self.loop.history
 
 
@@ -81,20 +82,50 @@ def train(
     mode: str = "auto",
     shards: int | None = None,
 ) -> Predictor:
-    """Train the graph from `X` to `y_pred`, and return it as a function of arrays.
+    """Train the graph from `X` to `y_pred`. Use `fit` if the model is one op.
 
-    The data holds an array for each of `X` and then each of `y_true`. The loss is the sum of the
-    `objectives`, plus `l1_regu * sum(|w|) + l2_regu * sum(w**2)` over the `Weight`s. Objectives
-    and metrics are tensors or functions of `(y_true, y_pred)`; an integer metric indexes the
-    objectives, and an integer training metric the metrics. The first metric drives early
-    stopping, and `mode`, `"min"` or `"max"`, says which way it is better. `prior_weights` are per
-    class, and multiply `sample_weights`, which are per training row. `updates` are made with the
-    optimizer's, and win over them. `init_vars` changes nothing, since variables have their values
-    from the start.
+    Args:
+        X: The input placeholder, or a list or dict of them.
+        y_true: The same for the targets. Labels may be fed as class numbers or one-hot, whichever
+            their placeholder is. An autoencoder may pass `X` here too, and its array once.
+        y_pred: The model's output tensors.
+        train_data: An array for each of `X` and then each of `y_true`, or any data that `MainLoop`
+            takes. So is `valid_data`.
+        valid_freq: How often to validate: a share of an epoch, or a `Timer`.
+        patience: As for `EarlyStopGeneralizationLoss`, and so is `threshold`.
+        rollback: The loop's `allow_rollback`.
+        objectives: Tensors, or functions of `(y_true, y_pred)`, whose sum is the loss. With several
+            outputs, give one function for all or one for each. Add `*model.losses` to include the
+            ops' own regularizers.
+        metrics: What validation reports: tensors, functions, or indexes of `objectives`. The first
+            drives early stopping.
+        training_metrics: What training reports after `"loss"`: tensors, functions, or indexes of
+            `metrics`.
+        l1_regu: Adds `l1_regu * sum(abs(w))` for each trained `Weight`, in training only.
+        l2_regu: Adds `l2_regu * sum(w**2)` likewise.
+        parameters: The variables or ops to train. By default, every parameter behind the
+            objectives.
+        prior_weights: A list or dict with a weight for each class, which validation uses too.
+        sample_weights: A weight for each training row, which multiplies `prior_weights`. For data
+            that is not arrays, give a placeholder, and feed it last in every batch, validation's
+            too. A label whose sample weight is 0 may be any integer, such as -100. Metrics are not
+            weighted, but the built-in ones leave out such a label if it is no class.
+        optimizer: A name as for `fit`, a class, or an optimizer. With `None`, `updates` alone do
+            the training.
+        optz_kwargs: The arguments for an optimizer's name or class.
+        updates: More updates for each step. They win over the optimizer's.
+        init_vars: Has no effect, since variables have their values from the start.
+        labels: Class names. Validation then also reports a confusion matrix.
+        checkpoint: A path, or a dict of arguments for `MainLoop.set_checkpoint`. Its `obj` is by
+            default `N.Model(X, y_pred)`.
+        resume: Carry on from the newest checkpoint, or start afresh if there is none.
+        distributed: As for `MainLoop`, and so are `shards`, `seed` and `verbose`.
+        mode: `"min"` or `"max"`: which way the first metric is better. Objectives and built-in
+            metrics need none. For any other, `"auto"` guesses and warns.
 
-    `checkpoint` is a path, or a dict of arguments for `MainLoop.set_checkpoint`; its `obj` is by
-    default `N.Model(X, y_pred)`. With `distributed`, the workers in `TF_CONFIG` split each batch.
-    `shards` is as for `MainLoop`.
+    Returns:
+        A `K.Function` from `X` to `y_pred` in inference mode, which also has the `history` and the
+            `loop`.
     """
     workers: dict[str, Any] = {"distributed": distributed, "shards": shards}
     loop = MainLoop(batch_size, seed, 2 if shuffle else 0, rollback, verbose, labels, **workers)

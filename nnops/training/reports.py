@@ -21,11 +21,15 @@ _REDRAW_SECONDS = 10  # a picture takes about half a second, and a pass may take
 
 
 class EpochSummary(Callback):
-    """Summarise outputs over the epochs: a table at the end, and a picture at `save_path`.
+    """Prints a table of the outputs at the end of a run, and can draw their curves.
 
-    The picture has a curve for each output and, with `labels` (by default the loop's), the newest
-    confusion matrix. It is redrawn as the run goes, and needs matplotlib. `task_name` and
-    `output_name` are one or several; by default, all.
+    Args:
+        task_name: One task or several. `None` is all.
+        output_name: One output or several. `None` is all.
+        save_path: Draw a picture here, and redraw it as the run goes. It needs matplotlib, the
+            `plot` extra.
+        labels: Class names, or `None` for the loop's. With them it also shows the newest confusion
+            matrix.
     """
 
     chief_only = True
@@ -128,10 +132,13 @@ class EpochSummary(Callback):
 
 
 class TensorBoard(Callback):
-    """Write each pass's numbers under `log_dir/<task name>`, against the training step.
+    """Logs each pass's numbers under `log_dir/<task name>`, against the training step.
 
-    With `every`, each so many training batches are also written, as `batch/<output>`. A resumed
-    run tells TensorBoard to drop what was logged after its checkpoint.
+    It needs the `tensorboard` package. A resumed run tells TensorBoard to drop what was logged
+    after its checkpoint.
+
+    Args:
+        every: Also log one training batch in this many, as `batch/<output>`.
     """
 
     chief_only = True

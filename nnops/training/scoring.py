@@ -179,11 +179,17 @@ class _EarlyStop(KeepBest):
 
 
 class EarlyStopGeneralizationLoss(_EarlyStop):
-    """Stop at `patience` strikes since the best score. A strike rolls back to the best model.
+    """Rolls back to the best model when the score gets much worse, and in the end stops.
 
-    It is a strike when `100 * (value - best) / |best|` passes `threshold`, or the value is not
-    finite. `mode` is `"min"` or `"max"`; built-in losses and metrics declare their own.
-    `get_value` turns the output's mean over the pass into the value, for which lower is better.
+    Args:
+        task_name: The task to watch. `None` is the validation task, or else the training task.
+        output_name: The output to watch: a name, a tensor or a position. `None` is the first that
+            is one number.
+        threshold: It is a strike when `100 * (value - best) / abs(best)` passes this, or the value
+            is not finite. Each strike rolls back.
+        patience: Stop at this many strikes since the best score.
+        get_value: Turns the output's value for a pass into the score, for which lower is better.
+        mode: `"min"` or `"max"`: which way is better. Built-in losses and metrics need none.
     """
 
     def __init__(
@@ -213,10 +219,13 @@ class EarlyStopGeneralizationLoss(_EarlyStop):
 
 
 class EarlyStopPatience(_EarlyStop):
-    """Stop at `patience` strikes, each `threshold` passes in a row without a new best score.
+    """Stops after `threshold * patience` passes in a row without a new best score.
 
-    A gain of `min_delta` or less does not count. The rest is as `EarlyStopGeneralizationLoss`,
-    but training goes on from where it is between strikes.
+    It does not roll back on the way. The other arguments are those of
+    `EarlyStopGeneralizationLoss`.
+
+    Args:
+        min_delta: A gain of this much or less does not restart the count.
     """
 
     def __init__(
@@ -244,10 +253,19 @@ class EarlyStopPatience(_EarlyStop):
 
 
 class LRdecay(Callback):
-    """Multiply the learning rate by `decay` after `every` epochs, down to `min_lr`.
+    """Multiplies the learning rate by `decay` at intervals, down to `min_lr`.
 
-    With `output_name`, only passes that bring no new best score count, and a best starts the count
-    again. `lr` is an optimizer or its `.lr`; by default, every rate in the training step.
+    It cannot change a schedule, unless that is multiplied by a variable, which is then the `lr` to
+    pass.
+
+    Args:
+        lr: An optimizer or its `.lr`. `None` is every rate in the training step.
+        every: The number of passes between two decays.
+        task_name: The task whose passes count. `None` is the training task or, with `output_name`,
+            the validation task if there is one.
+        output_name: Watch this output: only passes without a new best count, and a best starts the
+            count again.
+        mode: `"min"` or `"max"`: which way that output is better.
     """
 
     _state_fields = ("best", "waited", "watched")

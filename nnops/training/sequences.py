@@ -15,11 +15,18 @@ from nnops.validate import integer, is_integer, positive
 def windows(
     data: Any, past: int, horizon: int = 1, targets: Any = None, *, stride: int = 1
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each run of `past` rows of a series, and the `horizon` rows that follow it.
+    """Cut a series into each run of `past` rows, and the `horizon` rows that follow it.
 
-    `x[i]` is `data[i : i + past]`, and `y[i]` is `data[i + past : i + past + horizon, targets]`.
-    Both are read-only views. `targets` is a column, a list or a slice of them, by number or by a
-    DataFrame's names. With `stride`, a window starts at every so many rows.
+    Args:
+        data: An array or DataFrame `[rows, ...]`. Give a recurrent model one series as a column,
+            `series[:, None]`.
+        targets: The columns to forecast: one, a list or a slice, by number or by a DataFrame's
+            names. `None` is all of them.
+        stride: A window starts at every so many rows.
+
+    Returns:
+        `x [windows, past, ...]` and `y [windows, horizon, ...]`. They are read-only views, so a
+            window costs no memory.
     """
     past, horizon = positive(past, "past"), positive(horizon, "horizon")
     stride, column = positive(stride, "stride"), tables.as_column(data, "the series")
@@ -66,9 +73,13 @@ def _chosen(series: np.ndarray, targets: Any, names: list[Any] | None) -> np.nda
 def pad_sequences(
     sequences: Any, value: float = 0, *, steps: int | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """One array `[rows, steps, ...]` with `value` after each sequence's end, and their lengths.
+    """Pad sequences at their ends with `value`, to make one array.
 
-    `steps` is by default the longest length. Nothing is cut off.
+    Args:
+        steps: The padded length. `None` is the longest sequence's, and less than that is an error.
+
+    Returns:
+        The array `[rows, steps, ...]`, and the int64 lengths `[rows]`.
     """
     column = Sequences(list(sequences), "the sequences", steps and positive(steps, "steps"))
     if steps is not None and steps < column.lengths.max():
@@ -112,10 +123,16 @@ class Buckets:
 
 
 def bucket_batches(x: Any, y: Any, batch_size: int = 32, *, seed: int | None = 0) -> Buckets:
-    """A re-iterable of padded `(x, y, lengths)`, each batch of sequences of similar length.
+    """Batch sequences of similar length together, so that little is padded.
 
-    `y` has a target, or a sequence of them, for each of `x`. Every pass has another order of the
-    batches, and of the rows of one length. With `seed=None` they go from short to long.
+    Args:
+        x: A list of sequences.
+        y: A target, or a sequence of them, for each.
+        seed: Gives every pass another order of the batches, and of the rows of one length. With
+            `None` they always go from short to long.
+
+    Returns:
+        A re-iterable of padded `(x, y, lengths)`, to pass to `fit`.
     """
     inputs, targets = Sequences(list(x), "x"), tables.as_column(y, "y")
     if targets.shape[0] != inputs.shape[0]:

@@ -29,11 +29,17 @@ Output = str | int | Tensor  # by its name, its position or itself
 
 
 class Task:
-    """What a hook is given first. `MainLoop` makes these.
+    """A step function and its data, as every hook is given them first. `MainLoop` makes these.
 
-    `epoch` counts the passes that have ended, `batch` the batches of this pass, and `step` and
-    `samples` the batches and rows of all passes. `history` maps each output to its value in every
-    pass, and `history_steps` holds the training step at which each ended.
+    Attributes:
+        name (str): By default `"train"`, `"valid"` or `"eval"`.
+        loop (MainLoop): The loop that runs it.
+        epoch (int): The passes that have ended.
+        batch (int): The batches run in this pass.
+        step (int): The batches run in all passes.
+        samples (int): The rows run in all passes.
+        history (dict[str, list]): Each output's value in every pass.
+        history_steps (list[int]): The training step at which each pass ended.
     """
 
     def __init__(
@@ -78,6 +84,7 @@ class Task:
             self._prepare_call()
 
     def reset(self) -> None:
+        """Go back to before the first pass."""
         self.epoch = self.batch = self.step = self.samples = 0
         self.history: dict[str, list[Any]] = {}
         self.history_steps: list[int] = []
@@ -98,9 +105,11 @@ class Task:
 
     @property
     def is_in_pass(self) -> bool:
+        """Whether a pass has begun and not ended."""
         return self._rest is not None
 
     def has_output(self, output: Output) -> bool:
+        """Whether the step has this output, given as a name, a tensor or a position."""
         return self._find_output(output) is not None
 
     def output_name(self, output: Output) -> str:
@@ -131,6 +140,7 @@ class Task:
                 raise type(error)(f"the data of {self.name!r} does not fit: {error}") from None
 
     def begin_pass(self, seed: int) -> None:
+        """Open the data for the next pass."""
         self._rest, self._check_targets = self.source.open(self.epoch, seed), None
         if not self.epoch and isinstance(func := self.func, Function):
             roots = [*func.outputs, *(new for _, new in func.updates)]
@@ -144,6 +154,7 @@ class Task:
             self._run_unchecked = lambda batch: step._run(list(map(as_array, batch, dtypes)))
 
     def next_batch(self) -> Batch | None:
+        """The step's next inputs, or `None` at the end of the pass."""
         assert self._rest is not None
         batch = next(self._rest, None)
         return batch if batch is None or self.prepare is None else self.prepare(batch)
@@ -169,6 +180,7 @@ class Task:
         return dict(zip(self.output_names, values, strict=False)), rows
 
     def end_pass(self, training_step: int) -> Results:
+        """Add the pass's results to the history, and return them."""
         results = self.totals.results(self.output_names)
         for name, value in results.items():
             self.history.setdefault(name, []).append(value)
@@ -178,6 +190,7 @@ class Task:
         return results
 
     def get_state(self) -> dict[str, Any]:
+        """The counters, the history and the place in the data, for a checkpoint."""
         return {
             "epoch": self.epoch,
             "batch": self.batch if self.is_in_pass else None,
@@ -192,6 +205,7 @@ class Task:
         }
 
     def check_state(self, state: dict[str, Any]) -> None:
+        """Refuse a saved place that belongs to other data."""
         saved, now = state["layout"], self.source.layout()
         if saved != now and (state["batch"] is not None or saved.keys() != now.keys()):
             raise ArgumentError(
@@ -200,6 +214,7 @@ class Task:
             )
 
     def set_state(self, state: dict[str, Any], seed: int) -> None:
+        """Take back what `get_state` returned."""
         self.epoch, self.batch = state["epoch"], state["batch"] or 0
         self.step, self.samples = state["step"], state["samples"]
         self.output_names = self.output_names or list(state["outputs"])
@@ -221,12 +236,7 @@ class Requests:
 
 
 class Loop:
-    """A `MainLoop` as its callbacks see it: its tasks, how far it has got, and what they may ask.
-
-    `best_step` is the step at which the best model was scored, and `checkpoint` the newest file
-    that the loop wrote or resumed from. `stop_reason` is `"finished"`, `"early"`, `"nan"`,
-    `"interrupted"`, or what a callback gave `stop`.
-    """
+    """A `MainLoop` as its callbacks see it: its tasks, its progress, and what they may ask."""
 
     seed: int
     verbose: int
@@ -245,15 +255,18 @@ class Loop:
 
     @property
     def train_task(self) -> Task:
+        """The task that `set_train_task` made."""
         if self._train_task is None:
             raise ArgumentError("the loop has no training task; call set_train_task first")
         return self._train_task
 
     @property
     def tasks(self) -> list[Task]:
+        """The training, validation and evaluation tasks, as far as they are set."""
         return [task for task in (self._train_task, self.valid_task, self.eval_task) if task]
 
     def task(self, name: str) -> Task:
+        """The task of that name."""
         for task in self.tasks:
             if task.name == name:
                 return task
@@ -262,7 +275,7 @@ class Loop:
 
     @property
     def history(self) -> dict[str, dict[str, list[Any]]]:
-        """`history[task name][output name]` lists that output's mean in each pass."""
+        """`history[task name][output name]` lists that output's value in each pass."""
         return {task.name: task.history for task in self.tasks}
 
     @property
@@ -273,15 +286,15 @@ class Loop:
     # A request takes effect once the batch, or the validation pass, has ended.
 
     def stop(self, reason: str = "stopped") -> None:
-        """End the run. A checkpoint is saved, from which `run(resume=True)` carries on."""
+        """From a hook: end the run. A checkpoint is saved, from which it can be resumed."""
         self._pending().stop = self._pending().stop or reason
 
     def save(self) -> None:
-        """Save a checkpoint."""
+        """From a hook: save a checkpoint."""
         self._pending().save = True
 
     def rollback(self) -> None:
-        """Go back to the best model, if there is one and `allow_rollback` is on."""
+        """From a hook: go back to the best model, if there is one and `allow_rollback` is on."""
         self._pending().rollback = self.allow_rollback
 
     def say(self, message: str, verbose: int = 1) -> None:

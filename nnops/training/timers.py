@@ -7,9 +7,14 @@ from nnops.validate import number
 
 
 class Timer:
-    """Every so many `batch`es, `epoch`s or `samples`, or every `percentage` of an epoch.
+    """How often to validate or save. Give one argument; with none, it is once an epoch.
 
-    `percentage=0.5` is half an epoch. Give one of them; with none it is once an epoch.
+    Args:
+        batch: Every so many batches.
+        epoch: Every so many epochs.
+        samples: Every so many rows.
+        percentage: Every such share of an epoch, where 0.5 is half. For an iterable of unknown
+            length, a share below 1 applies from the second epoch.
     """
 
     def __init__(

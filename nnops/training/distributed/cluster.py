@@ -23,9 +23,11 @@ _joined: "Cluster | None" = None
 def join_cluster(timeout: float | None = None, start_timeout: float | None = None) -> "Cluster":
     """Meet the workers that `TF_CONFIG` lists. Without it, this process is a cluster of one.
 
-    It must come before TensorFlow first runs anything; later calls give the same cluster. A worker
-    that is silent for `timeout` seconds (30) counts as dead. All must start within
-    `start_timeout` seconds (300).
+    It must come before TensorFlow first runs anything. Later calls give the same cluster.
+
+    Args:
+        timeout: A worker that is silent for this many seconds counts as dead. `None` is 30.
+        start_timeout: How many seconds to wait for all workers to start. `None` is 300.
     """
     global _joined
     limits = (
@@ -56,10 +58,13 @@ def _seconds(value: object, name: str, default: float) -> float:
 
 
 class Cluster:
-    """The workers that train together. Get it from `join_cluster`.
+    """The workers that train together. Get it from `join_cluster` or `loop.cluster`.
 
-    `rank` runs from 0, the chief, to `size - 1`. Every worker must make the same calls in the same
-    order.
+    Every worker must make the same calls in the same order.
+
+    Attributes:
+        rank (int): This worker's place, from 0 for the chief to `size - 1`.
+        size (int): The number of workers.
     """
 
     def __init__(self, team: "Collectives | None" = None, timeout: float = _TIMEOUT) -> None:
@@ -69,14 +74,18 @@ class Cluster:
 
     @property
     def is_chief(self) -> bool:
+        """Whether this worker is the one that prints and saves."""
         return self.rank == 0
 
     def function(self, function: Function, shards: int | None = None) -> Function:
         """`function`, with the rows of each batch split among the workers.
 
         All workers pass it the same whole batch, and all get the whole batch's results and updates.
-        Its first call gives every worker the chief's values of its variables. `shards` is as
-        for `MainLoop`, and by default that of the loop whose `cluster` this is.
+        Its first call gives every worker the chief's values of its variables.
+
+        Args:
+            function: A `K.function`.
+            shards: As for `MainLoop`. `None` is that of the loop whose `cluster` this is.
         """
         if not isinstance(function, Function):
             raise ArgumentError(
