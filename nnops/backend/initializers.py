@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -41,7 +41,8 @@ class Initializer:
     `normal(std=0.1)`, it returns another initializer.
 
     Args:
-        draw: A function from the shape, and any options, to an array.
+        draw: A function from the shape, and any options, to an array. One of your own is saved
+            as any function given for `W_init` is.
         **options: The arguments that are fixed.
     """
 
@@ -82,7 +83,8 @@ class Initializer:
         return self(seed=int(np.random.SeedSequence([seed, index]).generate_state(1)[0]))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Initializer) and repr(self) == repr(other)
+        is_alike = isinstance(other, Initializer) and self._draw is other._draw
+        return is_alike and repr(self) == repr(other)
 
     def __hash__(self) -> int:
         return hash(repr(self))
@@ -91,7 +93,16 @@ class Initializer:
         return f"{self.name}({', '.join(f'{k}={v!r}' for k, v in self.options.items())})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return named, (self.name, self.options)
+        if is_built_in(self):
+            return named, (self.name, self.options)
+        return Initializer, (self._draw,), {"options": self.options}
+
+
+def is_built_in(value: object) -> TypeGuard[Initializer]:
+    """Whether `value` is an initializer that its name can stand for in a file."""
+    if not isinstance(value, Initializer) or value.name not in NAMED:
+        return False
+    return value._draw is NAMED[value.name]._draw
 
 
 def _is_shape(value: Any) -> bool:

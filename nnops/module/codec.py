@@ -96,7 +96,7 @@ class Encoder:
             return {"$scalar": [value.dtype.name, self(value.item(), path)]}
         if isinstance(value, np.dtype) and value.name in _DATA_DTYPES:
             return {"$dtype": value.name}
-        if isinstance(value, initializers.Initializer):
+        if initializers.is_built_in(value):
             return {"$initializer": [value.name, self(value.options, path)]}
         if kind is L1L2:
             return {"$l1l2": [value.l1, value.l2]}

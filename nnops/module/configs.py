@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from nnops import backend as K
-from nnops.backend.initializers import Initializer
+from nnops.backend.initializers import is_built_in
 from nnops.errors import ArgumentError, NNOpsError, UnsavableError
 from nnops.graph import PRIMITIVES, Variable
 from nnops.graph.arguments import defaults
@@ -21,7 +21,7 @@ from nnops.roles import BUILT_IN as BUILT_IN_ROLES
 
 
 def _is_plain(spec: object) -> bool:
-    return spec is None or isinstance(spec, int | float | str | Initializer)
+    return spec is None or isinstance(spec, int | float | str) or is_built_in(spec)
 
 
 def spent_initializers(op: Op, only_functions: bool = False) -> dict[str, Any]:

@@ -193,7 +193,7 @@ class _Maker:
         if isinstance(value, Tensor):
             return value
         made = self._variable(value)
-        if isinstance(spec, int | float | initializers.Initializer):
+        if isinstance(spec, int | float) or initializers.is_built_in(spec):
             made.initial = spec
         return made
 
