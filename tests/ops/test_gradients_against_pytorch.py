@@ -27,7 +27,8 @@ def with_autograd(program, inputs):
         if node.inputs:
             more = {"device": "cpu"} if node.primitive == "arange" else {}
             if node.primitive == "scan":
-                more = {"body": functools.partial(outputs_of, node.attrs["body"])}
+                body = functools.partial(outputs_of, node.attrs["body"])
+                more = {"body": body, "sizes": [], "dtypes": []}  # which only an empty scan reads
             operands = [values[x] for x in node.inputs]
             values[node] = TABLE[node.primitive](*operands, **{**node.attrs, **more})
         elif node not in values:

@@ -65,11 +65,11 @@ class Device:
         self.architecture = 10 * major + minor
         if self.architecture < OLDEST_ARCHITECTURE:
             raise EngineError(f"the {self.name} has compute capability {major}.{minor}, below 7.5")
+        if _result(driver.cuDriverGetVersion()) // 1000 < (needed := compiler.version()[0]):
+            raise EngineError(f"the GPU's driver is too old for CUDA {needed}")
         self.bytes = _result(driver.cuDeviceTotalMem(handle))
         self.processors = attribute("MULTIPROCESSOR_COUNT")
         self.shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        if _result(driver.cuDriverGetVersion()) // 1000 < (needed := compiler.version()[0]):
-            raise EngineError(f"the GPU's driver is too old for CUDA {needed}")
         self._process = os.getpid()
         self._context = _result(driver.cuDevicePrimaryCtxRetain(handle))
         self._functions: dict[Source, Any] = {}
