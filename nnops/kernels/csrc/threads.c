@@ -85,6 +85,9 @@ static void sleep_until_invited(int me, uint64_t done)
 
 static void work(int me)
 {
+    /* glibc allocates a thread's locals at their first use, and aborts if it cannot. The first job
+     * that this worker joins may be the one that has used up the memory. */
+    follow_watch(NULL);
     uint64_t done = UINT64_MAX;
     for (Wait wait = {0};;) {
         uint64_t gate = team.gate;
