@@ -60,6 +60,7 @@ def test_forked_workers_share_a_lazy_model(tmp_path):
     assert run_python(code, cwd=tmp_path).split() == ["True"] * 5
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_ten_thousand_calls_and_a_thousand_loads_do_not_grow(tmp_path):
     N.serialize(built(), tmp_path / "m")
@@ -154,5 +155,6 @@ def calls_by_stage(length):
     return np.array(counts)
 
 
+@pytest.mark.slow
 def test_two_thousand_ops_build_run_save_and_load_in_linear_work():
     assert (calls_by_stage(2000) < 20.5 * calls_by_stage(100)).all()

@@ -20,7 +20,7 @@ from nnops.graph.traversal import leaves
 from nnops.training import join_cluster
 
 pytest.importorskip("tensorflow")
-pytestmark = pytest.mark.distributed
+pytestmark = [pytest.mark.distributed, pytest.mark.slow]
 
 SCRIPT = script_arguments(worker_script.__file__)
 

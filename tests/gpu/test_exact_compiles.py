@@ -54,6 +54,7 @@ def chain_of_every_operation():
     return chains._definition(tuple(links), 2, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", [75, 90])
 def test_every_kernel_compiles(architecture):
     from nnops.kernels.cuda import compiler

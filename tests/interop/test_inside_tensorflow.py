@@ -31,6 +31,7 @@ def test_attention_and_ctc_export_to_a_saved_model(tmp_path):
         np.testing.assert_allclose(found, wanted, atol=1e-5, strict=True)
 
 
+@pytest.mark.slow
 def test_saved_models_run_in_a_process_without_nnops(tmp_path):
     model = N.Sequence([network(is_bidirectional=True), lambda x: tf.math.lgamma(x + 3)])
     stream = N.GRU(3, stateful=True)
@@ -67,6 +68,7 @@ def test_a_folder_of_other_files_is_never_replaced(tmp_path):
     assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
 
 
+@pytest.mark.slow
 def test_fit_trains_the_op_itself_and_the_model_saves(tmp_path):
     keras.utils.set_random_seed(0)
     op, x = network(), noise(32, 5, 4)

@@ -10,6 +10,7 @@ pytest.importorskip("onnx")
 import onnx_node_cases as cases
 
 
+@pytest.mark.slow
 def test_node_tests_are_right_or_refused():
     require_engine("exact")
     everything, refused, wrong = cases.collect(), {}, {}

@@ -45,6 +45,7 @@ def example(monkeypatch, capfd, quick_engine):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("flags", "name"), [([], "cnn"), (["--rnn"], "gru")])
 def test_image_classifier(example, idx_folder, tmp_path, flags, name):
     printed = example("image_classifier", "--data", idx_folder, "--output", tmp_path, *flags)
