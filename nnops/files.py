@@ -251,7 +251,8 @@ def _sync_renamed(target: Path) -> None:
 
 def _sync_path(path: Path) -> None:
     try:
-        descriptor = os.open(path, os.O_RDONLY)
+        # Windows syncs only what is open for writing, and opens no folder.
+        descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
         try:
             _sync(descriptor)
         finally:
