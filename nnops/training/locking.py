@@ -28,7 +28,14 @@ def _release_in_child() -> None:
 if sys.platform == "win32":
 
     def _acquire(name: Path) -> BinaryIO:
-        return open(name, "xb", 0, opener=lambda path, flags: os.open(path, flags | os.O_TEMPORARY))
+        with suppress(OSError):  # an open file cannot be deleted, so only a dead run's is
+            name.unlink()
+        return open(name, "xb", 0)
+
+    def _release(name: Path, file: BinaryIO) -> None:
+        file.close()
+        with suppress(OSError):
+            name.unlink()
 
 else:
     import fcntl
@@ -52,6 +59,11 @@ else:
                     return file
             file.close()  # the run before deleted it between the opening and the locking
 
+    def _release(name: Path, file: BinaryIO) -> None:
+        with suppress(OSError):
+            name.unlink()
+        file.close()
+
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
@@ -74,7 +86,5 @@ def locked(path: Path) -> Iterator[None]:
     finally:
         with _changing:
             if file in _held:
-                with suppress(OSError):
-                    name.unlink()
                 _held.remove(file)
-                file.close()
+                _release(name, file)

@@ -1,9 +1,14 @@
 """Turning Ctrl-C and SIGTERM into a request that the loop answers between batches."""
 
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+_SIGNALS = [signal.SIGINT, signal.SIGTERM]
+if sys.platform == "win32":  # where no other process can send SIGTERM, but one can send Ctrl-Break
+    _SIGNALS.append(signal.SIGBREAK)
 
 
 @contextmanager
@@ -19,7 +24,7 @@ def deferred(notify: Callable[[], None]) -> Iterator[None]:
 
     # Only the main thread may set handlers, and one that C code set could not be put back.
     is_main = threading.current_thread() is threading.main_thread()
-    numbers = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) is not None]
+    numbers = [n for n in _SIGNALS if signal.getsignal(n) is not None]
     old = {number: signal.signal(number, handle) for number in numbers if is_main}
     try:
         yield
