@@ -11,6 +11,7 @@ import platform
 import subprocess
 import sys
 import tempfile
+import warnings
 import zlib
 from pathlib import Path
 
@@ -84,6 +85,7 @@ def main(folder: Path) -> None:
     expect(
         "arithmetic", digest_cases.digests(), json.loads((CASES / "digests_v1.json").read_text())
     )
+    warnings.simplefilter("ignore", RuntimeWarning)  # some of these models are odd on purpose
     expect("training", training_cases.digests(), TRAINED)
     check_resuming(folder)
 
