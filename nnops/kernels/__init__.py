@@ -4,7 +4,6 @@ Internal: the C code in `csrc/`, which runs the exact engine's plans. This packa
 that code, and `available` tells. docs/arithmetic.md has the rules.
 """
 
-from nnops.graph.geometry import padded
 from nnops.kernels.interrupts import Supervisor, stoppable
 from nnops.kernels.runtime import aligned_copy, available, instruction_set, native
 
@@ -21,6 +20,5 @@ __all__ = [
     "available",
     "instruction_set",
     "native",
-    "padded",
     "stoppable",
 ]

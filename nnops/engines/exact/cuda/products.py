@@ -6,10 +6,10 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from nnops import kernels
 from nnops.engines.exact.cuda.arrays import SUM_BLOCK, Row, copy, simplified
 from nnops.engines.exact.cuda.launches import Place, Pointer, Recorder, ceil_div
 from nnops.errors import EngineError
+from nnops.graph import geometry
 
 _MOST_SCRATCH = 12 << 20  # floats, where more would only be quicker
 _LONGEST = 2**31 - 1024  # side of a matrix: the kernels count along those in 32 bits
@@ -33,7 +33,7 @@ def dense(at: Place, width: int, stride: int, by_rows: bool = True, *steps: int)
 
 
 def packed(at: Place, columns: int) -> Operand:
-    return dense(at, kernels.padded(columns), kernels.padded(columns))
+    return dense(at, geometry.padded(columns), geometry.padded(columns))
 
 
 class Chains(NamedTuple):
@@ -191,7 +191,7 @@ def _pack(r: Recorder, to: Place, *matrix: Any) -> None:
     """Here a packed matrix is stored by rows, with each row padded."""
     at, rows, columns, stride, is_transposed = matrix
     strides = (1, stride) if is_transposed else (stride, 1)
-    copy(r, to, at, 4, 2, rows, columns, kernels.padded(columns), 1, *strides)
+    copy(r, to, at, 4, 2, rows, columns, geometry.padded(columns), 1, *strides)
 
 
 def _matmul(r: Recorder, c: Place, b: Place, columns: int, *rest: Any) -> None:

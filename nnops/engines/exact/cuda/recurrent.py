@@ -164,7 +164,7 @@ class _Layer:
 
 def _pack_rnn(r: Recorder, to: Place, mode: int, inputs: int, units: int, *weights: Place) -> None:
     columns = len(geometry.GATES[_mode_name(mode)]) * units
-    tiles = ceil_div(inputs + units + 2, WARP) * ceil_div(stride := kernels.padded(columns), WARP)
+    tiles = ceil_div(inputs + units + 2, WARP) * ceil_div(stride := geometry.padded(columns), WARP)
     r.launch(
         "recurrent", "PackWeights", tiles * THREADS, to, *weights, inputs, units, columns, stride
     )
@@ -173,7 +173,7 @@ def _pack_rnn(r: Recorder, to: Place, mode: int, inputs: int, units: int, *weigh
 def _forward(r: Recorder, *arguments: Any) -> None:
     layer, (w, h, c) = _Layer(r, *arguments[:_LAYER]), arguments[_LAYER:]
     inputs, units, columns = layer.inputs, layer.units, layer.columns
-    stride = kernels.padded(columns)
+    stride = geometry.padded(columns)
     recurrent, w_bias, r_bias = (w + 4 * stride * (inputs + n) for n in (0, units, units + 1))
     a = r.floats(layer.entries * columns)
     skips_padding = bool(layer.lengths) and not layer.clustered

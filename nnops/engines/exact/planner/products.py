@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nnops import kernels
 from nnops.engines.exact.planner.arrays import Row
 from nnops.engines.exact.planner.builder import Builder
 from nnops.engines.exact.planner.calls import Instruction, View
@@ -29,7 +28,7 @@ def _matrix(b: Builder, view: View) -> tuple[View, list[Any]]:
 def _packed(b: Builder, view: View) -> View:
     def pack() -> View:
         (depth, columns), (_, matrix), call = view.sizes, _matrix(b, view), b.call()
-        call.add("pack", packed := call.new([depth, kernels.padded(columns)]), *matrix)
+        call.add("pack", packed := call.new([depth, geometry.padded(columns)]), *matrix)
         return packed
 
     return b.once(("packed", view), pack)
