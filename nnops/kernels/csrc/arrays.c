@@ -31,6 +31,8 @@ typedef struct {
     double *partial;
 } Job;
 
+INLINE bool is_cumulative(const Reduction *r) { return r->kind >= REDUCE_cumsum; }
+
 /* Frozen: a running total in float64, rounded for each output. */
 static void accumulate(const Reduction *r, const float *x, float *y, size_t columns)
 {
@@ -57,7 +59,7 @@ static void first_peaks(const Reduction *r, const float *x, int64_t *y, size_t c
 
 static void reduce_integers(const Reduction *r, const int64_t *x, int64_t *y, size_t columns)
 {
-    const bool runs = r->kind == REDUCE_cumsum || r->kind == REDUCE_reverse_cumsum;
+    const bool runs = is_cumulative(r);
     for (size_t j = 0, tally = 0; j < columns; j++) {
         int64_t total = 0, best = 0;
         for (size_t i = 0; i < r->terms && !interrupted_after(&tally, 1); i++) {
@@ -82,7 +84,7 @@ static void reduce_task(void *context, size_t index, int worker)
     const Reduction *r = &job->r;
     const size_t top = index / job->strips * job->rows_per_task;
     const size_t left = index % job->strips * COLUMNS, columns = MIN(COLUMNS, r->inner - left);
-    const bool runs = r->kind == REDUCE_cumsum || r->kind == REDUCE_reverse_cumsum;
+    const bool runs = is_cumulative(r);
     for (size_t row = top; row < MIN(top + job->rows_per_task, r->outer); row++) {
         const size_t at = row * r->terms * r->inner + left, to = runs ? at : row * r->inner + left;
         const float *x = (const float *)r->x + at;
@@ -124,7 +126,7 @@ static bool sum_in_blocks(Job *job, int threads)
     const Reduction *r = &job->r;
     job->blocks = ceil_div(r->terms, SUM_BLOCK);
     job->rows_per_task = ceil_div(SPAN, SUM_BLOCK * r->inner);
-    job->partial = (double *)allocate_floats(2 * r->outer * job->blocks * r->inner);
+    job->partial = allocate_aligned(r->outer * job->blocks * r->inner * sizeof(double));
     if (!job->partial)
         return false;
     parallel(threads, ceil_div(r->outer * job->blocks, job->rows_per_task) * job->strips,
@@ -143,7 +145,7 @@ static bool sum_in_blocks(Job *job, int threads)
 
 bool reduce(const Reduction *r, int threads)
 {
-    if (!r->outer || !r->inner || (!r->terms && r->kind >= REDUCE_cumsum))
+    if (!r->outer || !r->inner || (!r->terms && is_cumulative(r)))
         return true;
     Job job = {*r, ceil_div(SPAN, r->terms * r->inner + 1), ceil_div(r->inner, COLUMNS)};
     threads = useful_threads(threads, (double)COST * r->outer * r->terms * r->inner);

@@ -29,8 +29,7 @@ static bool allocate_scratch(Job *job, int threads)
 
 static int threads_for(const Windows *w, int threads)
 {
-    double windows = (double)w->batch * w->y.windows * w->x.windows;
-    return useful_threads(threads, windows * window_size(w) * MAX(w->filters, PANEL));
+    return useful_threads(threads, (double)window_count(w) * window_size(w) * MAX(w->filters, PANEL));
 }
 
 /* Flattens the windows [left, right) of one row of windows, in the order of their taps. */

@@ -1,4 +1,4 @@
-/* What the kernel's files share. Nothing here knows about Python; module.c is the only bridge.
+/* What the kernel's files share. Only module.c, call.c and plan.c know about Python.
  *
  * The bits of every forward result are frozen (docs/arithmetic.md). Tiling, threading and the
  * instruction set may change freely, because none of them changes the order of any sum.

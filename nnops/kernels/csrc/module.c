@@ -1,34 +1,30 @@
 /* nnops.kernels._native. See _native.pyi. */
 #include "call.h"
 
-#define FUNCTION(name) static PyObject *py_##name(PyObject *module, PyObject *args)
-#define PARSE(...)                             \
-    if (!PyArg_ParseTuple(args, __VA_ARGS__)) \
-    return NULL
-
-FUNCTION(select_isa)
+static PyObject *py_select_isa(PyObject *module, PyObject *args)
 {
     const char *cap;
-    PARSE("s", &cap);
-    return PyBool_FromLong(select_isa(cap));
+    return PyArg_ParseTuple(args, "s", &cap) ? PyBool_FromLong(select_isa(cap)) : NULL;
 }
 
-FUNCTION(isa) { return PyUnicode_FromString(isa->name); }
+static PyObject *py_isa(PyObject *module, PyObject *args) { return PyUnicode_FromString(isa->name); }
 
-FUNCTION(address)
+static PyObject *py_address(PyObject *module, PyObject *args)
 {
     Py_buffer view;
-    PARSE("y*", &view);
+    if (!PyArg_ParseTuple(args, "y*", &view))
+        return NULL;
     PyObject *address = PyLong_FromVoidPtr(view.buf);
     PyBuffer_Release(&view);
     return address;
 }
 
-FUNCTION(call_until)
+static PyObject *py_call_until(PyObject *module, PyObject *args)
 {
     Py_buffer flag;
     PyObject *function, *arguments;
-    PARSE("w*OO!", &flag, &function, &PyTuple_Type, &arguments);
+    if (!PyArg_ParseTuple(args, "w*OO!", &flag, &function, &PyTuple_Type, &arguments))
+        return NULL;
     PyObject *result = flag.len == 1 ? call_until(flag.buf, function, arguments)
                                      : PyErr_Format(PyExc_ValueError, "the flag must be one byte");
     PyBuffer_Release(&flag);

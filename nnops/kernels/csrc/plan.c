@@ -175,7 +175,7 @@ static PyObject *collect(State *s, PyObject *held)
 /* Callback 0 takes the failures that are not the planner's own. */
 static void raise_failure(const Plan *plan, Failure f)
 {
-    long long *v = (long long[]){f.values[0], f.values[1], f.values[2]};
+    const long long v[] = {f.values[0], f.values[1], f.values[2]};
     PyObject *callback = PyTuple_GetItem(plan->callbacks, MAX(f.error, 0));
     PyObject *error = f.error < 0 ? PyObject_CallFunction(callback, "LLL", (long long)f.error, v[0], v[1])
                                   : PyObject_CallFunction(callback, "LLL", v[0], v[1], v[2]);
@@ -191,18 +191,13 @@ static PyObject *run_plan(PyObject *self, PyObject *const *args, Py_ssize_t coun
         PyList_Size(args[0]) + PyList_Size(args[1]) != plan->given)
         return PyErr_Format(PyExc_TypeError, "a plan takes %zd arrays in two lists", plan->given);
     const int threads = (int)PyLong_AsLong(args[2]);
-    const size_t buffers = plan->buffer_count, register_bytes = plan->register_count * 8;
-    char *memory = malloc(register_bytes + plan->given * sizeof(Py_buffer) +
-                          buffers * sizeof(Buffer) + (buffers + 1) * sizeof(Span));
-    if (!memory)
-        return PyErr_NoMemory();
     State s = {.plan = plan, .shapes = 1};
-    s.run = (Run){plan->code, plan->length, memcpy(memory, plan->registers, register_bytes),
-                  .host = run_on_host, .context = &s, .arguments.threads = threads,
-                  .register_count = plan->register_count, .buffer_count = buffers};
-    s.run.buffers = memset(memory + register_bytes, 0, buffers * sizeof(Buffer));
-    s.run.arena.gaps = (Span *)(s.run.buffers + buffers);
-    s.views = (Py_buffer *)(s.run.arena.gaps + buffers + 1);
+    s.run = (Run){plan->code, plan->length, .host = run_on_host, .context = &s,
+                  .arguments.threads = threads, .register_count = plan->register_count,
+                  .buffer_count = plan->buffer_count};
+    if (!(s.views = malloc(plan->given * sizeof(Py_buffer) + run_state_bytes(&s.run))))
+        return PyErr_NoMemory();
+    set_run_state(&s.run, s.views + plan->given, plan->registers);
 
     int64_t *next = s.run.registers;
     s.call.failed = PyErr_Occurred() || !borrow_all(&s, args[0], &next) || !borrow_all(&s, args[1], &next);
@@ -221,12 +216,10 @@ static PyObject *run_plan(PyObject *self, PyObject *const *args, Py_ssize_t coun
         outputs = collect(&s, args[1]);
     else if (!PyErr_Occurred())
         raise_failure(plan, s.run.arguments.failure);
-    for (size_t i = 0; i < buffers; i++)
-        if (s.run.buffers[i].owned)
-            free_aligned(s.run.buffers[i].owned);
+    free_buffers(&s.run);
     while (s.borrowed)
         PyBuffer_Release(s.views + --s.borrowed);
-    free(memory);
+    free(s.views);
     return outputs;
 }
 

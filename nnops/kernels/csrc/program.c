@@ -1,6 +1,26 @@
 /* Running a planned program. */
 #include "program.h"
 
+size_t run_state_bytes(const Run *run)
+{
+    return run->register_count * sizeof(int64_t) + run->buffer_count * sizeof(Buffer) +
+           (run->buffer_count + 1) * sizeof(Span);
+}
+
+void set_run_state(Run *run, void *memory, const int64_t *registers)
+{
+    run->registers = memcpy(memory, registers, run->register_count * sizeof(int64_t));
+    run->buffers = memset(run->registers + run->register_count, 0, run->buffer_count * sizeof(Buffer));
+    run->arena.gaps = (Span *)(run->buffers + run->buffer_count);
+}
+
+void free_buffers(Run *run)
+{
+    for (size_t i = 0; i < run->buffer_count; i++)
+        if (run->buffers[i].owned)
+            free_aligned(run->buffers[i].owned);
+}
+
 static bool fail(Run *run, int64_t error, int64_t a, int64_t b)
 {
     run->arguments.failure = (Failure){error, {a, b}};
@@ -69,23 +89,20 @@ static void run_round(void *context, size_t index, int worker)
     enum { NEXT_WORDS = 5 };
     Rounds *rounds = context;
     const Run *outer = rounds->run;
-    const size_t buffers = outer->buffer_count, register_bytes = outer->register_count * 8;
     Run run = {outer->code, outer->registers[rounds->operand[2]] - NEXT_WORDS,
-               calloc(1, register_bytes + buffers * sizeof(Buffer) + (buffers + 1) * sizeof(Span)),
-               .arguments = {.threads = 1, .failure.error = NO_MEMORY}, .start = rounds->start};
-    if (run.registers) {
-        memcpy(run.registers, outer->registers, register_bytes);
+               .arguments = {.threads = 1, .failure.error = NO_MEMORY}, .start = rounds->start,
+               .register_count = outer->register_count, .buffer_count = outer->buffer_count};
+    void *state = malloc(run_state_bytes(&run));
+    if (state) {
+        set_run_state(&run, state, outer->registers);
         run.registers[rounds->operand[0]] = index;
-        run.buffers = (Buffer *)(run.registers + outer->register_count);
-        run.arena.gaps = (Span *)(run.buffers + buffers);
         const size_t peak = measure(&run);
         run.arena.memory = allocate_aligned(peak);
         run.arena.capacity = run.arena.memory ? peak : 0;
         execute(&run);
-        for (size_t i = 0; i < buffers; i++)
-            free_aligned(run.buffers[i].owned);
+        free_buffers(&run);
         free_aligned(run.arena.memory);
-        free(run.registers);
+        free(state);
     }
     if (run.arguments.failure.error != NO_FAILURE && !atomic_exchange(&rounds->has_failed, true))
         rounds->failure = run.arguments.failure;

@@ -94,9 +94,14 @@ typedef struct Run {
     size_t start, register_count, buffer_count; /* the first is a place in `code` */
 } Run;
 
+/* A run keeps its registers, buffers and gaps in `run_state_bytes` of memory, which the caller owns. */
+size_t run_state_bytes(const Run *);
+void set_run_state(Run *, void *memory, const int64_t *registers);
+
 /* Returns the scratch memory that a run will need, as far as sizes alone can tell. */
 size_t measure(Run *);
 /* Leaves any failure in `arguments`. Either way, the caller frees what the buffers still own. */
 void execute(Run *);
+void free_buffers(Run *);
 
 #endif
