@@ -10,6 +10,7 @@ import secrets
 import shutil
 import stat
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -22,6 +23,7 @@ Check = Callable[[Path, Path], None]  # given what is new and what is there, rai
 
 # A folder that cannot be opened, or a file system that has no such thing as syncing one.
 _UNSYNCABLE = (errno.EACCES, errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP)
+_READER_SECONDS = 5
 
 
 def as_path(path: object) -> Path:
@@ -202,9 +204,19 @@ def _publish(moves: Mapping[Path, Path], check: Check) -> None:
         elif target.is_dir() or (new.is_dir() and target.exists()):
             _exchange(new, target)
         else:
-            os.replace(new, target)
+            _replace(new, target)
     for target in {target.parent: target for target in moves.values()}.values():
         _sync_renamed(target)
+
+
+def _replace(new: Path, target: Path) -> None:
+    """Windows cannot replace a file while a reader or a virus scanner has it open, so wait."""
+    deadline = time.monotonic() + _READER_SECONDS
+    while os.name == "nt" and time.monotonic() < deadline:
+        with suppress(PermissionError):
+            return os.replace(new, target)
+        time.sleep(0.01)
+    os.replace(new, target)
 
 
 def _rename_if_free(new: Path, target: Path) -> bool:

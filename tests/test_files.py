@@ -4,6 +4,7 @@ import errno
 import os
 import stat
 import sys
+import threading
 
 import pytest
 
@@ -57,6 +58,23 @@ def test_a_folder_replaces_a_folder_if_the_check_allows(tmp_path, monkeypatch, p
             export("second", check)
     export("third", lambda new, old: None)
     assert contents(tmp_path) == {"m/third": b"1"} and os.listdir(tmp_path) == ["m"]
+
+
+def test_a_file_that_is_open_for_a_moment_is_replaced(tmp_path):
+    (path := tmp_path / "m").write_bytes(b"old")
+    (closing := threading.Timer(0.2, path.open("rb").close)).start()
+    files.write(path, [b"new"])
+    closing.join()
+    assert contents(tmp_path) == {"m": b"new"}
+
+
+@pytest.mark.skipif(os.name != "nt", reason="only Windows refuses")
+def test_a_file_that_stays_open_is_kept_and_the_write_fails(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_READER_SECONDS", 0.1)
+    (path := tmp_path / "m").write_bytes(b"old")
+    with path.open("rb"), pytest.raises(ArchiveError, match="cannot write"):
+        files.write(path, [b"new"])
+    assert contents(tmp_path) == {"m": b"old"}
 
 
 def test_the_systems_refusal_names_the_path(tmp_path):
