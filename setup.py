@@ -18,6 +18,7 @@ FLAGS = [
     "-fno-math-errno",
     "-fno-trapping-math",
     "-fno-schedule-insns",  # on Arm, GCC would spill the product's accumulators
+    "-Wno-ignored-optimization-argument",  # Clang has no use for that flag
     "-O3",
     "-g0",
     "-std=gnu11",

@@ -1,56 +1,43 @@
-"""Other builds of the same source: under sanitizers, for Arm, and with no compiler at all."""
+"""Other builds of the same source: under a sanitizer, for Arm and macOS, and with no compiler."""
 
 import os
 import platform
-import runpy
 import shutil
-import subprocess
 import sys
+import sysconfig
 import zipfile
-from pathlib import Path
 
 import pytest
+from kernel_builds import PINNED, SOURCES, STRICT, build_driver, require, run, setup_script, zig
 from support import ROOT, run_python
 
-# What driver.c prints under version 1 of the arithmetic, and under version 1 of training.
-PINNED = "a44d20a0319a466b"
-PINNED_TRAINING = "dd975a02a0954cb5"
-SOURCES = ROOT / "nnops" / "kernels" / "csrc"
-BINDINGS = ("module", "call", "plan", "program", "entries", "arena")  # the driver needs none
-
-
-def run(*command, **options):
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
-    assert done.returncode == 0, done.stderr[-4000:]
-    return done.stdout.strip()
-
-
-def build_driver(folder, compiler, *flags):
-    pytest.importorskip("setuptools")
-    if not shutil.which(compiler):
-        pytest.skip(f"{compiler} is not installed")
-    sources = [path for path in SOURCES.glob("*.c") if path.stem not in BINDINGS]
-    sources.append(Path(__file__).with_name("driver.c"))
-    release = runpy.run_path(str(ROOT / "setup.py"))["FLAGS"]
-    run(compiler, *release, *flags, f"-I{SOURCES}", *sources, "-lm", "-o", folder / "driver")
-    return folder / "driver"
+pytestmark = pytest.mark.slow
 
 
 def test_random_odd_shapes_are_clean_under_address_sanitizer(tmp_path):
-    driver = build_driver(tmp_path, "cc", "-Og", "-fsanitize=address")
+    driver = build_driver(tmp_path / "driver", ["cc"], "-Og", "-fsanitize=address")
     for isa, threads in [("generic", "2"), ("avx2", "1"), ("avx2", "7"), ("avx512", "3")]:
-        assert run(driver, isa, threads).split() == [PINNED, PINNED_TRAINING]
+        assert run(driver, isa, threads).split() == PINNED
     for threads in ("1", "3"):
-        assert {PINNED, PINNED_TRAINING}.isdisjoint(
-            run(driver, "avx2", threads, "interrupt").split()
-        )
+        assert set(PINNED).isdisjoint(run(driver, "avx2", threads, "interrupt").split())
 
 
-def test_arm_gives_the_same_bits(tmp_path):
-    if platform.machine() != "x86_64" or not shutil.which("qemu-aarch64"):
-        pytest.skip("needs qemu-aarch64 on x86-64")
-    driver = build_driver(tmp_path, "aarch64-linux-gnu-gcc", "-O2", "-static", "-Wall", "-Werror")
-    assert run("qemu-aarch64", driver, "generic", "2").split() == [PINNED, PINNED_TRAINING]
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates Arm on x86-64")
+@pytest.mark.parametrize("name", ["gcc", "clang"])
+def test_arm_gives_the_same_bits(tmp_path, name):
+    require("qemu-aarch64")
+    compiler = zig("aarch64-linux-musl") if name == "clang" else ["aarch64-linux-gnu-gcc"]
+    driver = build_driver(tmp_path / "driver", compiler, "-O2", "-static", *STRICT)
+    assert run("qemu-aarch64", driver, "generic", "2").split() == PINNED
+
+
+def test_the_module_compiles_and_links_for_macos_on_arm(tmp_path):
+    """With this Python's headers, of which the stable ABI's part is the same there."""
+    flags = [*setup_script()["FLAGS"], *STRICT, "-isystem", sysconfig.get_path("include")]
+    flags += ["-shared", "-undefined", "dynamic_lookup", "-o", tmp_path / "module.so"]
+    run(*zig("aarch64-macos"), *flags, *SOURCES.glob("*.c"))
+    built = (tmp_path / "module.so").read_bytes()
+    assert built.startswith(bytes.fromhex("cffaedfe 0c000001")) and b"_PyInit__native" in built
 
 
 def test_an_install_without_a_compiler_runs_on_tensorflow_and_warns_once(tmp_path):

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 from contextlib import contextmanager
 
 import numpy as np
@@ -21,11 +22,12 @@ from nnops.engines.schedule import needed
 from nnops.graph import apply, items
 
 UNWRITTEN = -7.0
+WINDOWS_TICK = 1 / 64
 THREADS = pytest.mark.parametrize("threads", [1, 2, 40])
 
 
 @contextmanager
-def on_signal(handler, after=0.005):
+def on_timer(handler, after=0.005):
     """Signal once this process has computed for `after` seconds, so that load cannot matter."""
     before = signal.signal(signal.SIGVTALRM, handler)
     signal.setitimer(signal.ITIMER_VIRTUAL, after)
@@ -34,6 +36,29 @@ def on_signal(handler, after=0.005):
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, before)
+
+
+@contextmanager
+def on_ctrl_c(handler, after=0.005):
+    """The same without a timer. On Windows, Ctrl-C does come from another thread."""
+    due, over = time.process_time() + after + WINDOWS_TICK, threading.Event()
+
+    def press():
+        while not over.wait(0.001):
+            if time.process_time() > due:
+                return signal.raise_signal(signal.SIGINT)
+
+    before = signal.signal(signal.SIGINT, handler)
+    (thread := threading.Thread(target=press)).start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+        signal.signal(signal.SIGINT, before)
+
+
+on_signal = on_timer if hasattr(signal, "setitimer") else on_ctrl_c
 
 
 def zeros(*shape):

@@ -1,6 +1,5 @@
 """The extension as a guest in a process: odd buffers, threads, fork and the floating-point mode."""
 
-import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -130,7 +129,7 @@ def test_the_gil_is_released():
     assert not gave_up
 
 
-@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="counts threads in /proc")
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
 def test_a_child_forked_in_mid_call_starts_its_own_threads():
     script = """
         import os, signal, threading
