@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 PACKAGE = Path(__file__).resolve().parent.parent / "nnops"
 LAYERS = [
-    {"__init__", "errors", "settings", "roles", "validate", "files", "moved"},
+    {"__init__", "errors", "cpus", "settings", "roles", "validate", "files", "moved"},
     {"graph"},
     {"kernels"},
     {"engines"},

@@ -124,11 +124,11 @@ def test_the_cpu_quota_of_a_container(tmp_path, groups, mounts, limits, expected
     for name, text in contents.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    assert nnops.settings.cpu_quota(str(tmp_path)) == expected
+    assert nnops.cpus.quota(str(tmp_path)) == expected
 
 
 @pytest.mark.parametrize("cpus, quota, expected", [(1920, None, 1024), (64, 3, 3), (2, 8, 2)])
 def test_the_default_thread_count(monkeypatch, cpus, quota, expected):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(cpus)), raising=False)
-    monkeypatch.setattr(nnops.settings, "cpu_quota", lambda: quota)
+    monkeypatch.setattr(nnops.cpus, "quota", lambda: quota)
     assert nnops.settings.Settings().threads == expected

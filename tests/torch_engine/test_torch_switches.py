@@ -48,7 +48,7 @@ def test_every_switch_is_put_back_with_its_inheritance(backend, wanted):
 
 
 def test_pytorchs_own_thread_count_is_held_to_the_quota(monkeypatch):
-    monkeypatch.setattr(nnops.settings, "cpu_quota", lambda: 1)
+    monkeypatch.setattr(nnops.cpus, "quota", lambda: 1)
     nnops.configure(threads=1)
     before = torch.get_num_threads()
     with flags.arithmetic(torch.device("cpu"), False):

@@ -9,7 +9,7 @@ from contextlib import nullcontext, suppress
 import numpy as np
 import tensorflow as tf
 
-from nnops import kernels, settings
+from nnops import cpus, kernels, settings
 from nnops.engines import forking
 from nnops.engines.tensorflow import kernel, rnn_cudnn
 from nnops.engines.tensorflow.checks import translated
@@ -42,7 +42,7 @@ def compile_program(program: Program, device: str) -> "GraphFunction":
 def limit_threads() -> None:
     """Pass a chosen thread count on. TensorFlow takes one only before it first runs."""
     threads, config = settings.current().threads, tf.config.threading
-    quota = settings.cpu_quota()  # which TensorFlow's own default ignores
+    quota = cpus.quota()  # which TensorFlow's own default ignores
     if quota and quota < (os.cpu_count() or 1) and not config.get_intra_op_parallelism_threads():
         with suppress(RuntimeError):  # It has started, and the user has asked for nothing.
             config.set_intra_op_parallelism_threads(threads)

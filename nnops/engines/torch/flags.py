@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 
 import torch
 
-from nnops import settings
+from nnops import cpus, settings
 from nnops.engines import forking
 
 _PRODUCTS = ("matmul", "conv", "rnn")
@@ -55,7 +55,7 @@ def _repeatable_cuda(tf32: bool) -> Iterator[None]:
 def _repeatable_cpu() -> Iterator[None]:
     threads, old = settings.current().threads, torch.get_num_threads()
     if threads == settings.Settings().threads:  # PyTorch's own count stands, within the quota
-        threads = min(old, settings.cpu_quota() or old)
+        threads = min(old, cpus.quota() or old)
     # `torch.set_float32_matmul_precision` also reaches CPUs that have bfloat16 or TF32.
     with _precision("mkldnn", "ieee"), ExitStack() as stack:
         threads = 1 if forking.has_lost_threads("torch") else threads
