@@ -19,7 +19,7 @@ import numpy as np
 from nnops import files
 from nnops.archive import container, manifest, records
 from nnops.archive.source import Source, is_archive
-from nnops.backend.state import checked_variable
+from nnops.backend.updates import checked_variable
 from nnops.errors import ArchiveError, ArchiveExistsError
 from nnops.files import as_path
 from nnops.graph import Variable

@@ -17,8 +17,8 @@ from nnops.errors import ArgumentError, OutOfRangeError, ShapeError
 from nnops.graph import Tensor
 from nnops.graph.spec import compatible
 from nnops.ops import CRF
-from nnops.training import objectives
-from nnops.training.objectives import holds_classes
+from nnops.training import targets
+from nnops.training.targets import base_of, holds_classes
 
 Criterion = str | Callable[..., Any]
 
@@ -28,7 +28,7 @@ def _cross_entropy(y_true: Tensor, y_pred: Tensor, weights: Any = 1.0) -> Tensor
     if not _has_classes(y_pred):
         return _binary_cross_entropy(y_true, y_pred, weights)
     logits = _before("softmax", y_pred)
-    return objectives.call(K.losses.softmax_cross_entropy, y_true, logits, weights=weights)
+    return targets.call(K.losses.softmax_cross_entropy, y_true, logits, weights=weights)
 
 
 def _binary_cross_entropy(y_true: Tensor, y_pred: Tensor, weights: Any = 1.0) -> Tensor:
@@ -80,8 +80,8 @@ def _accuracy(y_true: Tensor, y_pred: Tensor, weights: Any = None) -> Tensor:
 def _confusion_matrix(y_true: Tensor, y_pred: Tensor, weights: Any = None) -> Tensor:
     if holds_classes(y_true, y_pred):
         return K.metrics.confusion_matrix(y_true, y_pred, y_pred.shape[-1], weights=weights)
-    pair = (K.cast(x > 0.5, "int64") for x in (y_true, y_pred))
-    return K.metrics.confusion_matrix(next(pair), next(pair), 2, weights=weights)
+    truth, predicted = (K.cast(x > 0.5, "int64") for x in (y_true, y_pred))
+    return K.metrics.confusion_matrix(truth, predicted, 2, weights=weights)
 
 
 _TAKE_OTHER_ARGUMENTS = ("compute_weighted_loss", "ctc")
@@ -129,10 +129,6 @@ def as_function(given: object, known: Mapping[str, Any], what: str) -> Callable[
     )
 
 
-def _base(function: Callable[..., Any]) -> Callable[..., Any]:
-    return getattr(function, "func", function)  # of a `functools.partial`
-
-
 def _has_classes(y_pred: Tensor) -> bool:
     return y_pred.ndim > 1 and y_pred.shape[-1] not in (1, None)
 
@@ -173,7 +169,7 @@ class Head:
 
     @property
     def is_over_classes(self) -> bool:
-        loss = _base(self.loss)
+        loss = base_of(self.loss)
         return loss in _OVER_CLASSES or (loss is _cross_entropy and _has_classes(self.y_pred))
 
     @property
@@ -192,7 +188,7 @@ class Head:
                 f"ctc takes a list of integer labels for each row of an output [batch, time, "
                 f"classes]; {self.what} has shape {y_true.shape}, and the output {y_pred.shape}"
             )
-        if _base(self.loss) in _ELEMENTWISE:
+        if base_of(self.loss) in _ELEMENTWISE:
             y_true = self._like_output(self.is_over_classes)
         elif (
             y_true.ndim > y_pred.ndim
@@ -248,14 +244,14 @@ class Head:
         """`rows` are the weights of the rows."""
         weights = rows
         if class_weights is not None:
-            of_class = objectives.class_weights(
+            of_class = targets.class_weights(
                 class_weights, self.y_true, self.y_pred, self.mask, "class_weights"
             )
-            weights = objectives.multiply_weights(of_class, rows)
+            weights = targets.multiply_weights(of_class, rows)
         return self._value(self.loss, self.y_true, self.y_pred, weights)
 
     def metric(self, function: Callable[..., Any]) -> Tensor:
-        base, pair = _base(function), (self.y_true, self.y_pred)
+        base, pair = base_of(function), (self.y_true, self.y_pred)
         if base in _OF_DECISIONS:
             pair = self._decisions(is_ranked=base is K.metrics.auc)
         elif base in _ELEMENTWISE:
@@ -264,7 +260,7 @@ class Head:
 
     def _decisions(self, is_ranked: bool) -> tuple[Tensor, Tensor]:
         """Class numbers and a score for each class, or else labels and their probabilities."""
-        y_pred, loss = self.y_pred, _base(self.loss)
+        y_pred, loss = self.y_pred, base_of(self.loss)
         if self.is_ctc:
             raise ArgumentError(
                 "ctc's labels are not lined up with the steps, as this metric needs"
@@ -275,7 +271,7 @@ class Head:
         if y_pred.dtype.kind != "f":
             return self._like_output(False), y_pred
         if _has_classes(y_pred) and loss not in (*_OVER_LABELS, K.losses.log_loss):
-            classes = objectives.class_numbers(self._like_output(True), y_pred)
+            classes = targets.class_numbers(self._like_output(True), y_pred)
             # Logits of different rows cannot be ranked against each other.
             is_raw = is_ranked and self.is_over_classes and y_pred.shape[-1] != 2
             return classes, K.softmax(_before("softmax", y_pred)) if is_raw else y_pred
@@ -291,12 +287,11 @@ class Head:
         taken = inspect.signature(function).parameters
         options: dict[str, Any] = {"step_mask": self.mask} if "step_mask" in taken else {}
         mask = None if options or self.mask is None else K.cast(self.mask, "int64")
-        if (
-            weights := objectives.multiply_weights(weights, mask)
-        ) is not None and "weights" in taken:
+        weights = targets.multiply_weights(weights, mask)
+        if weights is not None and "weights" in taken:
             options["weights"], weights = weights, None
-        value = objectives.call(function, y_true, y_pred, **options)
-        if _base(function) in (_confusion_matrix, K.metrics.confusion_matrix):
+        value = targets.call(function, y_true, y_pred, **options)
+        if base_of(function) in (_confusion_matrix, K.metrics.confusion_matrix):
             return value
         if weights is not None and value.ndim < weights.ndim:
             ignored, each = ("weights", "row") if mask is None else ("padding", "step")
@@ -304,10 +299,10 @@ class Head:
                 f"{name_of(function)} would ignore the {ignored}; let it take the keyword weights, "
                 f"or return a value for each {each}"
             )
-        return objectives.as_scalar(value, weights)
+        return targets.as_scalar(value, weights)
 
 
 def name_of(criterion: Criterion) -> str:
     if isinstance(criterion, str):
         return criterion
-    return objectives.name_of(criterion).lstrip("_") or type(criterion).__name__
+    return targets.name_of(criterion).lstrip("_") or type(criterion).__name__

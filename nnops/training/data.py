@@ -13,6 +13,7 @@ import xxhash
 from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph import Tensor
 from nnops.graph.spec import compatible
+from nnops.module.tables import is_array
 from nnops.training.generators import Draws
 from nnops.training.notices import warn
 from nnops.validate import integer
@@ -125,7 +126,7 @@ class Stream:
     def _items(self, number: int) -> Iterator[Any]:
         if hasattr(self.source, "set_epoch"):
             self.source.set_epoch(number)
-        yield from self.source if _is_iterable(self.source) else self.source()
+        yield from batches_of(self.source)
 
     def _read(self, number: int) -> Iterator[Batch]:
         self._digest.reset()
@@ -188,13 +189,13 @@ def as_batches(
 ) -> Arrays | Stream:
     if isinstance(data, Mapping):
         data = tuple(_columns(data, inputs, place))
-    if isinstance(data, tuple) and any(map(_is_array, data)):
+    if isinstance(data, tuple) and any(map(is_array, data)):
         data = tuple(_flattened(data))  # such as `([x1, x2], y)`
-    if _is_array(data):
+    if is_array(data):
         return Arrays([data], size, shuffle_level, place)
     if isinstance(data, list | tuple) and data and _are_columns(data, inputs):
         return Arrays(data, size, shuffle_level, place)
-    if isinstance(data, str | bytes | Tensor) or not (_is_iterable(data) or callable(data)):
+    if isinstance(data, str | bytes | Tensor) or not gives_batches(data):
         raise DTypeError(
             f"{place} must be arrays, a tf.data.Dataset or a re-iterable of batches, "
             f"got {type(data).__name__}"
@@ -202,12 +203,16 @@ def as_batches(
     return Stream(data, inputs, place)
 
 
-def _is_array(value: object) -> bool:
-    return hasattr(value, "shape") and not isinstance(value, Tensor)
-
-
 def _is_iterable(value: object) -> bool:
     return isinstance(value, Iterable) or hasattr(value, "__getitem__")
+
+
+def gives_batches(source: object) -> bool:
+    return _is_iterable(source) or callable(source)
+
+
+def batches_of(source: Any) -> Iterator[Any]:
+    return iter(source if _is_iterable(source) else source())
 
 
 def _holds_numbers(value: object) -> bool:
@@ -220,8 +225,8 @@ def _holds_numbers(value: object) -> bool:
 def _are_columns(items: Sequence[Any], inputs: Inputs) -> bool:
     """A tuple of arrays is columns. So is a list of them, unless the step takes only one input."""
     if isinstance(items, list) and inputs is not None and len(inputs) == 1 < len(items):
-        return not all(_is_array(item) or isinstance(item, list | tuple | dict) for item in items)
-    return all(_is_array(item) or _holds_numbers(item) for item in items)
+        return not all(is_array(item) or isinstance(item, list | tuple | dict) for item in items)
+    return all(is_array(item) or _holds_numbers(item) for item in items)
 
 
 def _columns(batch: Any, inputs: Inputs, place: str) -> list[Any]:
@@ -247,7 +252,7 @@ def _flattened(batch: Any) -> list[Any]:
 
 def _indexable(column: Any) -> Any:
     """Arrays on disk (memory maps, HDF5, Zarr) stay there. Frames and tensors become arrays."""
-    in_memory = not _is_array(column) or hasattr(column, "to_numpy") or hasattr(column, "numpy")
+    in_memory = not is_array(column) or hasattr(column, "to_numpy") or hasattr(column, "numpy")
     return np.asarray(column) if in_memory else column
 
 

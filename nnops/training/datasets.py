@@ -14,7 +14,8 @@ from nnops.graph.traversal import leaves, map_leaves, tensors_in, with_tensors
 from nnops.module import NNOps, first_input, structure, tables, type_name
 from nnops.module.tables import Column, Sequences
 from nnops.training import generators
-from nnops.training.objectives import checked_weights
+from nnops.training.data import batches_of, gives_batches
+from nnops.training.targets import checked_weights
 
 Names = dict[str, list[Any] | None]  # the columns of each input or target that was a DataFrame
 
@@ -167,7 +168,7 @@ def is_stream(x: Any) -> bool:
         is_batch = (isinstance(item, tuple | Mapping) and _holds_arrays(item) for item in x)
         return bool(x) and all(is_batch)
     is_other = isinstance(x, tuple | Mapping | str | bytes | range | Tensor) or tables.is_array(x)
-    return not is_other and (isinstance(x, Iterable) or callable(x) or hasattr(x, "__getitem__"))
+    return not is_other and gives_batches(x)
 
 
 def _holds_arrays(value: Any) -> bool:
@@ -222,11 +223,6 @@ def _peeked(source: Any, what: str) -> tuple[Any, Any]:
     if not first:
         raise ArgumentError(f"{what} is empty")
     return itertools.chain(first, items) if isinstance(source, Iterator) else source, first[0]
-
-
-def batches_of(source: Any) -> Iterator[Any]:
-    is_iterable = isinstance(source, Iterable) or hasattr(source, "__getitem__")
-    return iter(source if is_iterable else source())
 
 
 def from_batch(

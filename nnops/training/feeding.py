@@ -8,7 +8,8 @@ from nnops import backend as K
 from nnops.errors import ArgumentError, OutOfRangeError
 from nnops.graph import Tensor
 from nnops.training.data import Batch
-from nnops.training.objectives import Pair, holds_classes
+from nnops.training.objectives import Pair
+from nnops.training.targets import holds_classes
 
 
 class Feeder:

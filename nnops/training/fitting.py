@@ -19,15 +19,14 @@ from nnops.module.tables import Column, Sequences
 from nnops.ops import Normalize, mask_of
 from nnops.training import criteria, datasets
 from nnops.training.callbacks import Callback, listed
-from nnops.training.checkpoints import PathLike
 from nnops.training.criteria import Criterion, Head
 from nnops.training.datasets import Dataset, labelled_leaves
 from nnops.training.forward import Forward
 from nnops.training.isolation import Isolation
 from nnops.training.loop import MainLoop
 from nnops.training.notices import warn
+from nnops.training.options import Checkpoint, as_optimizer, checkpoint_options
 from nnops.training.progress import Labels
-from nnops.training.recipe import as_optimizer, checkpoint_options
 from nnops.training.results import Results
 from nnops.training.scoring import EarlyStopPatience, KeepBest, Monitor
 from nnops.training.state import State
@@ -35,10 +34,7 @@ from nnops.training.tasks import Loop, Task
 from nnops.training.timers import Timer
 from nnops.validate import one_of, positive
 
-Losses = (
-    Criterion | Sequence[Criterion] | Mapping[str, Criterion] | None
-)  # for all outputs, or each
-Metrics = Criterion | Sequence[Criterion] | Mapping[str, Criterion]
+Criteria = Criterion | Sequence[Criterion] | Mapping[str, Criterion]
 
 
 def fit(
@@ -46,9 +42,9 @@ def fit(
     x: Any,
     y: Any = None,
     *,
-    loss: Losses = None,
+    loss: Criteria | None = None,
     optimizer: str | Optimizer = "adam",
-    metrics: Metrics = (),
+    metrics: Criteria = (),
     epochs: int = 1,
     batch_size: int = 32,
     valid: Any = None,
@@ -61,7 +57,7 @@ def fit(
     class_weights: Any = None,
     labels: Labels = None,
     callbacks: Sequence[Callback] = (),
-    checkpoint: PathLike | Mapping[str, Any] | None = None,
+    checkpoint: Checkpoint | None = None,
     resume: bool = False,
     seed: int | None = None,
     engine: str | None = None,
@@ -124,8 +120,16 @@ def fit(
     _warn_if_not_adapted(model)
     step = K.function(inputs, results, optimizer.minimize(results[0]), training=True, engine=engine)
     keeps_best = watches or any(isinstance(callback, KeepBest) for callback in listed(callbacks))
-    workers: dict[str, Any] = {"distributed": distributed, "shards": shards}
-    loop = MainLoop(batch_size, seed, 2 if shuffle else 0, keeps_best, verbose, labels, **workers)
+    loop = MainLoop(
+        batch_size,
+        seed,
+        2 if shuffle else 0,
+        keeps_best,
+        verbose,
+        labels,
+        distributed=distributed,
+        shards=shards,
+    )
     loop.set_train_task(step, data.data, epochs).train_task.model = scoring.outputs
     average = optimizer if isinstance(optimizer, EMA) else None
     if held_out is not None:
@@ -151,8 +155,8 @@ def evaluate(
     x: Any,
     y: Any = None,
     *,
-    loss: Losses = None,
-    metrics: Metrics = (),
+    loss: Criteria | None = None,
+    metrics: Criteria = (),
     batch_size: int = 256,
     lengths: Any = None,
     engine: str | None = None,
@@ -210,7 +214,7 @@ def _warn_if_not_adapted(model: NNOps) -> None:
 class _Scoring:
     """A loss and metrics, whose names are checked before anything is built."""
 
-    def __init__(self, loss: Losses, metrics: Metrics) -> None:
+    def __init__(self, loss: Criteria | None, metrics: Criteria) -> None:
         def known(given: Any) -> Callable[..., Any]:
             return criteria.as_function(given, criteria.LOSSES, "loss")
 

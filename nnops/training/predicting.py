@@ -15,6 +15,7 @@ from nnops.module.batches import Cut, Hidden
 from nnops.module.signature import DATA_KEYWORDS, Arguments
 from nnops.roles import CarriedState, has_roles
 from nnops.training import datasets
+from nnops.training.data import batches_of
 from nnops.training.datasets import Dataset
 from nnops.training.forward import Forward, mask_keywords
 from nnops.training.sequences import Buckets
@@ -87,7 +88,7 @@ def _carried(model: NNOps) -> list[K.Variable]:
 
 def _for_stream(model: NNOps, stream: Any, keywords: dict[str, Any]) -> Any:
     runner, found = None, []
-    for batch in datasets.batches_of(stream):
+    for batch in batches_of(stream):
         data = datasets.from_batch(model, batch, "")
         runner = runner or _Runner(model, replace(data, stream=stream), keywords)
         found.append(runner.run(data, slice(None)))

@@ -16,7 +16,7 @@ from nnops.training.notices import warn
 _left: weakref.WeakKeyDictionary[Variable, bytes] = weakref.WeakKeyDictionary()
 
 
-class Schedule:
+class Rates:
     """The `variables` that the learning rates of `steps`, and the other `rates`, are made from."""
 
     def __init__(self, steps: Sequence[Function], rates: Iterable[Tensor]) -> None:

@@ -6,29 +6,23 @@ from typing import Any
 import numpy as np
 
 from nnops import backend as K
-from nnops.backend.functions import Function, as_updates
+from nnops.backend.functions import Function
 from nnops.backend.optimizers import Optimizer
+from nnops.backend.updates import as_updates
 from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph import Tensor, Variable
 from nnops.graph.traversal import leaves
 from nnops.ops import Model
 from nnops.training.callbacks import Callback, listed
-from nnops.training.checkpoints import PathLike
 from nnops.training.data import Arrays, as_batches
 from nnops.training.feeding import Feeder
 from nnops.training.loop import MainLoop
-from nnops.training.objectives import (
-    build_metrics,
-    build_objectives,
-    checked_weights,
-    class_weights,
-    confusion_matrix,
-    for_classes,
-    multiply_weights,
-)
+from nnops.training.objectives import build_metrics, build_objectives, confusion_matrix, for_classes
+from nnops.training.options import Checkpoint, as_optimizer, checkpoint_options
 from nnops.training.progress import Labels
 from nnops.training.results import is_confusion_matrix
 from nnops.training.scoring import EarlyStopGeneralizationLoss
+from nnops.training.targets import base_of, checked_weights, class_weights, multiply_weights
 from nnops.training.timers import Timer
 from nnops.validate import number
 
@@ -76,7 +70,7 @@ def train(
     verbose: int = 2,
     *,
     callbacks: Sequence[Callback] = (),
-    checkpoint: PathLike | Mapping[str, Any] | None = None,
+    checkpoint: Checkpoint | None = None,
     resume: bool = False,
     distributed: bool = False,
     mode: str = "auto",
@@ -127,18 +121,28 @@ def train(
         A `K.Function` from `X` to `y_pred` in inference mode, which also has the `history` and the
             `loop`.
     """
-    workers: dict[str, Any] = {"distributed": distributed, "shards": shards}
-    loop = MainLoop(batch_size, seed, 2 if shuffle else 0, rollback, verbose, labels, **workers)
+    loop = MainLoop(
+        batch_size,
+        seed,
+        2 if shuffle else 0,
+        rollback,
+        verbose,
+        labels,
+        distributed=distributed,
+        shards=shards,
+    )
     inputs, targets, outputs = (
         _tensors(value, name) for name, value in (("X", X), ("y_true", y_true), ("y_pred", y_pred))
     )
     if not outputs:
         raise ArgumentError("y_pred must be the model's output tensor, got none")
-    if not listed(objectives):
+    objectives, training_metrics = listed(objectives), listed(training_metrics)
+    metrics = listed(metrics) or [0]
+    if not objectives:
         raise ArgumentError("there is no objective; pass one such as K.losses.mean_squared_error")
-    if all(getattr(f, "func", f) is K.losses.softmax_cross_entropy for f in listed(objectives)):
-        metrics = list(map(for_classes, listed(metrics)))
-        training_metrics = list(map(for_classes, listed(training_metrics)))
+    if all(base_of(f) is K.losses.softmax_cross_entropy for f in objectives):
+        metrics = list(map(for_classes, metrics))
+        training_metrics = list(map(for_classes, training_metrics))
     pairs = list(zip(targets, outputs, strict=True)) if len(targets) == len(outputs) else []
     fed = [*inputs, *(target for target in targets if K.is_placeholder(target))]
 
@@ -160,15 +164,12 @@ def train(
         if prior_weights is not None:
             weights = class_weights(prior_weights, *pairs[0], samples, "prior_weights")
             weights = multiply_weights(weights, samples)
-        terms = build_objectives(listed(objectives), pairs, weights)
-        return terms, build_metrics(listed(metrics) or [0], pairs, terms, "metrics", samples)
+        terms = build_objectives(objectives, pairs, weights)
+        return terms, build_metrics(metrics, pairs, terms, "metrics", samples)
 
     terms, scores = build(train_weights)
-    shown = build_metrics(
-        listed(training_metrics), pairs, scores, "training_metrics", train_weights
-    )
-    watched = (listed(metrics) or [0])[0]
-    if mode == "auto" and (scores[0] in terms or any(watched is f for f in listed(objectives))):
+    shown = build_metrics(training_metrics, pairs, scores, "training_metrics", train_weights)
+    if mode == "auto" and (scores[0] in terms or any(metrics[0] is f for f in objectives)):
         mode = "min"
     stopper = EarlyStopGeneralizationLoss("valid", 0, threshold, patience, mode=mode)
     if train_weights is not valid_weights:
@@ -251,28 +252,3 @@ def _parameters(given: Any, objectives: list[Tensor]) -> list[Variable]:
 def _penalties(parameters: list[Variable], l1: float, l2: float) -> list[Tensor]:
     penalty = K.regularizers.L1L2(number(l1 or 0, "l1_regu"), number(l2 or 0, "l2_regu"))
     return [penalty(w) for w in parameters if (l1 or l2) and K.role.has_roles(w, K.role.Weight)]
-
-
-def checkpoint_options(checkpoint: PathLike | Mapping[str, Any]) -> dict[str, Any]:
-    return dict(checkpoint) if isinstance(checkpoint, Mapping) else {"path": checkpoint}
-
-
-def as_optimizer(optimizer: object, options: Mapping[str, Any] | None = None) -> Optimizer:
-    if isinstance(optimizer, Optimizer):
-        if options:
-            raise ArgumentError(
-                "optz_kwargs go with an optimizer's name, not with one already made"
-            )
-        return optimizer
-    names = (name for name in K.optimizers.__all__ if name not in ("Optimizer", "EMA"))
-    known = {name.lower(): getattr(K.optimizers, name) for name in names}
-    kind = known.get(optimizer.lower()) if isinstance(optimizer, str) else optimizer
-    if not (isinstance(kind, type) and issubclass(kind, Optimizer)):
-        raise ArgumentError(
-            f"unknown optimizer {optimizer!r}; pass an Optimizer or one of {list(known)}"
-        )
-    options = {"lr" if key == "learning_rate" else key: v for key, v in (options or {}).items()}
-    try:
-        return kind(**options)
-    except TypeError as error:
-        raise ArgumentError(f"optz_kwargs do not fit {kind.__name__}: {error}") from None

@@ -72,10 +72,9 @@ class Monitor:
 
     def _declared_or_guessed(self, name: str) -> str:
         tensor, train = self.task.outputs.get(name), self.task.loop.train_task
-        is_loss = name in [
-            "loss",
-            *(train.output_names[:1] if self.task.func is train.func else ()),
-        ]
+        is_loss = name == "loss" or (
+            self.task.func is train.func and name in train.output_names[:1]
+        )
         if tensor is not None and isinstance(self.task.func, Function):
             formulas = Formulas(self.task.func)
             if declared := formulas.mode(tensor):
@@ -203,10 +202,8 @@ class EarlyStopGeneralizationLoss(_EarlyStop):
         mode: str = "auto",
     ) -> None:
         super().__init__(Monitor(task_name, output_name, get_value, mode), log)
-        self.threshold, self.patience = (
-            number(threshold, "threshold"),
-            integer(patience, "patience"),
-        )
+        self.threshold = number(threshold, "threshold")
+        self.patience = integer(patience, "patience")
 
     def _on_no_gain(self, task: Task, score: float) -> None:
         best = self.best or 0.0
@@ -240,10 +237,8 @@ class EarlyStopPatience(_EarlyStop):
         min_delta: float = 0.0,
     ) -> None:
         super().__init__(Monitor(task_name, output_name, get_value, mode), log)
-        self.threshold, self.patience = (
-            integer(threshold, "threshold"),
-            integer(patience, "patience"),
-        )
+        self.threshold = integer(threshold, "threshold")
+        self.patience = integer(patience, "patience")
         self.min_delta = number(min_delta, "min_delta")
         self._passes_per_strike = max(self.threshold, 1)
 
@@ -300,11 +295,8 @@ class LRdecay(Callback):
         if self.monitor is not None:
             self.monitor.attach(loop)
             self._task = self.monitor.task
-        found = (
-            v
-            for v in variables_of(find_holders(loop.train_task.func))
-            if has_roles(v, LearningRate)
-        )
+        used = variables_of(find_holders(loop.train_task.func))
+        found = (v for v in used if has_roles(v, LearningRate))
         self._rates: list[Variable] = list(found) if self.lr is None else [self.lr]
         if not self._rates:
             raise ArgumentError(

@@ -51,6 +51,10 @@ def find_holders(*roots: object) -> list[Holder]:
     return found
 
 
+def steps_of(holders: Iterable[Holder]) -> list[Function]:
+    return [holder for holder in holders if isinstance(holder, Function) and holder.updates]
+
+
 def variables_of(holders: Iterable[Holder]) -> list[Variable]:
     sources = (holder.program() if isinstance(holder, Function) else holder for holder in holders)
     found = (v for x in sources for v in ([x] if isinstance(x, Variable) else x.variables))

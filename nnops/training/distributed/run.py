@@ -11,7 +11,8 @@ from nnops.training.callbacks import Hooks
 from nnops.training.checkpoints import Checkpoints, Record
 from nnops.training.distributed.channel import Channel, digest
 from nnops.training.notices import warn
-from nnops.training.run import Run, Snapshot
+from nnops.training.resumable import Snapshot
+from nnops.training.run import Run
 from nnops.training.sharding import Sharding
 from nnops.training.state import State, Values
 from nnops.training.tasks import Loop, Requests
