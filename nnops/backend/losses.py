@@ -12,7 +12,7 @@ from nnops.backend.shapes import arange, broadcast_to, lookup, shape, take_along
 from nnops.errors import DTypeError, ShapeError
 from nnops.graph import Tensor, as_tensor
 from nnops.graph.compose import as_float, cast
-from nnops.graph.spec import compatible
+from nnops.graph.spec import Dims, compatible
 
 __all__ = [
     "softmax_cross_entropy",
@@ -29,11 +29,16 @@ __all__ = [
 _SLACK = 0.02  # in a target's range and sum, since soft labels are often stored rounded
 
 
+def check_labels(name: str, labels: Tensor, expected: Dims, what: str = "labels") -> None:
+    """Refuse labels that would broadcast."""
+    if not compatible(labels.shape, expected):
+        raise ShapeError(f"{name} expects {what} of shape {expected}, got {labels.shape}")
+
+
 def _pair(loss: str, labels: Any, predictions: Any) -> tuple[Tensor, Tensor]:
     predictions = as_float(predictions)
     labels = cast(labels, predictions.dtype)
-    if not compatible(labels.shape, predictions.shape):
-        raise ShapeError(f"{loss} expects labels of shape {predictions.shape}, got {labels.shape}")
+    check_labels(loss, labels, predictions.shape)
     return labels, predictions
 
 
@@ -108,9 +113,8 @@ def softmax_cross_entropy(
     check_logits(name, logits)
     is_bad = (abs(R.sum(labels, axis=-1) - 1) > _SLACK) | (R.min(labels, axis=-1) < -_SLACK)
     if label_smoothing:
-        labels = labels * (1 - label_smoothing) + label_smoothing / cast(
-            shape(labels)[-1], labels.dtype
-        )
+        classes = cast(shape(labels)[-1], labels.dtype)
+        labels = labels * (1 - label_smoothing) + label_smoothing / classes
     # A class that is masked with a logit of -inf must add nothing, not NaN.
     terms = E.stop_gradient(labels) * E.where(E.equal(labels, 0), 0, R.log_softmax(logits))
     return _loss(name, -R.sum(terms, axis=-1), weights, logits, is_bad)
@@ -126,8 +130,7 @@ def sparse_softmax_cross_entropy(labels: Any, logits: Any, weights: Any = 1.0) -
         labels = labels[..., 0]
     if labels.dtype.kind not in "iu":
         raise DTypeError(f"{name} expects integer labels, got {labels.dtype}")
-    if not compatible(labels.shape, logits.shape[:-1]):
-        raise ShapeError(f"{name} expects labels of shape {logits.shape[:-1]}, got {labels.shape}")
+    check_labels(name, labels, logits.shape[:-1])
     check_logits(name, logits)
     classes = lookup(arange(shape(logits)[-1]), zero_unweighted(labels, weights, name))
     losses = -take_along_axis(R.log_softmax(logits), classes[..., None])[..., 0]

@@ -10,7 +10,7 @@ import numpy as np
 from nnops.backend import elementwise as E
 from nnops.backend import portable
 from nnops.backend import reductions as R
-from nnops.backend.losses import spread, zero_unweighted
+from nnops.backend.losses import check_labels, spread, zero_unweighted
 from nnops.backend.measures import Measure, declare
 from nnops.backend.shapes import (
     arange,
@@ -105,10 +105,7 @@ def binary_accuracy(
 ) -> Tensor:
     """The share of elements where `y_pred > threshold` is the label, 0 or 1. Shapes are equal."""
     labels, scores = as_tensor(y_true), as_tensor(y_pred)
-    if not compatible(labels.shape, scores.shape):
-        raise ShapeError(
-            f"binary_accuracy expects labels of shape {scores.shape}, got {labels.shape}"
-        )
+    check_labels("binary_accuracy", labels, scores.shape)
     return _accuracy(E.equal(labels > 0.5, scores > threshold), weights, name or "binary_accuracy")
 
 
@@ -134,10 +131,8 @@ def confusion_matrix(
     )
     if weights is not None:
         weights = flatten(spread(weights, pair[0], name))
-        truth, dtype = (
-            truth * weights[:, None],
-            weights.dtype if weights.dtype.kind == "f" else INT64,
-        )
+        truth = truth * weights[:, None]
+        dtype = weights.dtype if weights.dtype.kind == "f" else INT64
     return E.identity(cast(matmul(truth.T, predicted), dtype), name)
 
 
@@ -146,8 +141,7 @@ def mean_absolute_error(
 ) -> Tensor:
     """The mean of `abs(y_pred - y_true)`, for two tensors of one shape."""
     name, targets, predicted = name or "mean_absolute_error", as_float(y_true), as_float(y_pred)
-    if not compatible(targets.shape, predicted.shape):
-        raise ShapeError(f"{name} expects targets of shape {predicted.shape}, got {targets.shape}")
+    check_labels(name, targets, predicted.shape, "targets")
     errors = zero_unweighted(abs(predicted - targets), weights, name)
     if weights is None:
         totals = R.sum(errors), as_tensor(math.prod(shape(errors)))
@@ -185,8 +179,7 @@ def _decisions(labels: Tensor, scores: Tensor, weights: Any, name: str) -> Tenso
     """`labels` as booleans in the shape of `scores`, each of which is a decision of its own."""
     if labels.ndim == scores.ndim - 1 and scores.shape[-1] == 1:
         labels = labels[..., None]
-    if not compatible(labels.shape, scores.shape):
-        raise ShapeError(f"{name} expects labels of shape {scores.shape}, got {labels.shape}")
+    check_labels(name, labels, scores.shape)
     return _checked_classes(cast(E.round(as_float(labels)), INT64), 2, weights, name) > 0
 
 
@@ -199,17 +192,25 @@ def _average(given: str | None, classes: int | None, choices: tuple[str, ...], n
     return given
 
 
+# From the rows that were rightly predicted, those that were predicted, and those that are there.
+_FORMULAS: dict[str, Callable[[Any, Any, Any], Any]] = {
+    "precision": lambda right, predicted, actual: _share(right, predicted),
+    "recall": lambda right, predicted, actual: _share(right, actual),
+    "f1": lambda right, predicted, actual: _share(2 * right, predicted + actual),
+}
+
+
 def _class_metric(
-    formula: Callable[[Any, Any, Any], Any],
+    kind: str,
     y_true: Any,
     y_pred: Any,
     threshold: float,
-    name: str,
+    name: str | None,
     average: str | None,
     classes: int | None,
     weights: Any,
 ) -> Tensor:
-    """`formula` takes the rows that were rightly predicted, that were predicted, and that are."""
+    name, formula = name or kind, _FORMULAS[kind]
     labels, scores = as_tensor(y_true), as_tensor(y_pred)
     if classes is None and _scores_each_class(labels, scores):
         classes = _class_count(scores, name)
@@ -265,12 +266,7 @@ def precision(
             `"macro"` for class numbers of more than two classes, and else `"binary"`.
         classes: The number of classes, where `y_pred` does not show it.
     """
-
-    def formula(right: Values, predicted: Values, actual: Values) -> Values:
-        return _share(right, predicted)
-
-    name = name or "precision"
-    return _class_metric(formula, y_true, y_pred, threshold, name, average, classes, weights)
+    return _class_metric("precision", y_true, y_pred, threshold, name, average, classes, weights)
 
 
 def recall(
@@ -284,12 +280,7 @@ def recall(
     weights: Any = None,
 ) -> Tensor:
     """The share of a class's rows that are found. The arguments are those of `precision`."""
-
-    def formula(right: Values, predicted: Values, actual: Values) -> Values:
-        return _share(right, actual)
-
-    name = name or "recall"
-    return _class_metric(formula, y_true, y_pred, threshold, name, average, classes, weights)
+    return _class_metric("recall", y_true, y_pred, threshold, name, average, classes, weights)
 
 
 def f1(
@@ -303,12 +294,7 @@ def f1(
     weights: Any = None,
 ) -> Tensor:
     """The harmonic mean of precision and recall. The arguments are those of `precision`."""
-
-    def formula(right: Values, predicted: Values, actual: Values) -> Values:
-        return _share(2 * right, predicted + actual)
-
-    name = name or "f1"
-    return _class_metric(formula, y_true, y_pred, threshold, name, average, classes, weights)
+    return _class_metric("f1", y_true, y_pred, threshold, name, average, classes, weights)
 
 
 def auc(

@@ -148,16 +148,8 @@ class AdamW(Adam):
         lr_scales: Scales = None,
         decay_roles: Roles | None = None,
     ) -> None:
-        super().__init__(
-            lr,
-            beta1,
-            beta2,
-            epsilon,
-            clipnorm,
-            clipvalue,
-            accumulate=accumulate,
-            lr_scales=lr_scales,
-        )
+        positional = lr, beta1, beta2, epsilon, clipnorm, clipvalue
+        super().__init__(*positional, accumulate=accumulate, lr_scales=lr_scales)
         self.weight_decay = below(weight_decay, "weight_decay")
         self.decay_roles = None if decay_roles is None else as_roles(decay_roles)
 

@@ -87,11 +87,8 @@ def attention(
             "attention expects q, k and v of shape [batch, heads, time, size], or all with no "
             f"heads; got {q.shape}, {k.shape} and {v.shape}"
         )
-    inputs = [
-        q * (E.rsqrt(cast(shape(q)[-1], q.dtype)) if scale is None else cast(scale, q.dtype)),
-        k,
-        v,
-    ]
+    scale = E.rsqrt(cast(shape(q)[-1], q.dtype)) if scale is None else cast(scale, q.dtype)
+    inputs = [q * scale, k, v]
     if mask is not None:
         if (mask := as_tensor(mask)).dtype != BOOL:
             raise DTypeError(
@@ -228,10 +225,8 @@ def _product(a: _Labelled, b: _Labelled, needed: Collection[Hashable]) -> _Label
         every = [*labels, *inner]
         return _Labelled(a.arranged(every) * b.arranged(every), every).summed_to(labels)
     left, right = a.arranged([*batch, *rows, *inner]), b.arranged([*batch, *inner, *columns])
-    if (
-        len(inner) > 1
-        and None in right.shape[len(batch) :][: len(inner)] + left.shape[-len(inner) :]
-    ):
+    summed = right.shape[len(batch) :][: len(inner)] + left.shape[-len(inner) :]
+    if len(inner) > 1 and None in summed:
         # Once they are merged, axes of 2 and 3 would pass for axes of 3 and 2.
         right = broadcast_to(right, [*b.sizes(batch), *a.sizes(inner), *b.sizes(columns)])
     left = _merged(left, len(batch), len(rows)) if batch or not rows else left
@@ -239,15 +234,14 @@ def _product(a: _Labelled, b: _Labelled, needed: Collection[Hashable]) -> _Label
     right = _merged(_merged(right, len(batch), len(inner)), len(batch) + 1, len(columns))
     product = matmul(left, right)
     if len(columns) != 1 or not rows or (batch and len(rows) > 1):
-        product = reshape(
-            product, [*shape(product)[: len(batch)], *a.sizes(rows), *b.sizes(columns)]
-        )
+        leading = shape(product)[: len(batch)]
+        product = reshape(product, [*leading, *a.sizes(rows), *b.sizes(columns)])
     return _Labelled(product, labels)
 
 
 def _merged(x: Tensor, first: int, count: int) -> Tensor:
     """With `count` axes from `first` on as one."""
+    if count == 1:
+        return x
     sizes, end = shape(x), first + count
-    return (
-        x if count == 1 else reshape(x, [*sizes[:first], math.prod(sizes[first:end]), *sizes[end:]])
-    )
+    return reshape(x, [*sizes[:first], math.prod(sizes[first:end]), *sizes[end:]])
