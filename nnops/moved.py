@@ -13,7 +13,7 @@ MOVED = {
     "nnops.interop.to_onnx": "nnops.interop",
     "nnops.interop.to_onnx.model": "nnops.interop",
     "nnops.interop.to_tensorflow": "nnops.interop",
-    "nnops.interop.weights": "nnops.interop.rnn.stack",
+    "nnops.interop.weights": "nnops.interop.refusals",
     "nnops.ops.base": "nnops.module.base",
     "nnops.ops.configs": "nnops.module.configs",
     "nnops.ops.functions": "nnops.module.wrappers",

@@ -8,6 +8,7 @@ import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -15,6 +16,7 @@ from numpy.lib import format as npy
 
 from nnops.archive.container import raw
 from nnops.errors import ArgumentError, DTypeError
+from nnops.files import as_path
 
 
 @dataclass
@@ -74,3 +76,8 @@ class ArrayFile:
         for i, run in enumerate(part.reshape(count, -1) if part.size else ()):
             self.file.seek(self.offset + i * stride + skipped)
             yield raw(run)
+
+
+def read_array(path: Path) -> np.ndarray:
+    with as_path(path).open("rb") as file:
+        return ArrayFile.opened(file).read(None, 0, 0)

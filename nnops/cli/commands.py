@@ -213,13 +213,15 @@ def import_model(
     The file gets a witness (see `verify`). If ONNX Runtime or Keras is installed, the source is run
     on it too. If the model is refused or its outputs differ, nothing is written.
     """
-    from nnops.cli import converting, importing
+    from nnops.cli import assignments, converting, importing
+    from nnops.files import as_path
 
     target = converting.Target.of(destination, "nnops", override)
     suffixes.check_name(destination, "nnops")
     for given in filter(None, (source, weights, *(samples or ()))):
         target.check_apart_from(given)
-    job = importing.Job.of(source, weights, constants or [], input_shapes or [])
+    named = assignments.constants(constants or []), assignments.shapes(input_shapes or [])
+    job = importing.Job(as_path(source), weights and as_path(weights), *named)
     report = importing.run(job, target.path, override, samples or [])
     (terminal.emit if as_json else importing.show)(report)
     raise typer.Exit(0 if report["ok"] else terminal.FAILED)

@@ -1,19 +1,19 @@
 """`nnops convert`: `nnops.interop`, from one file to another."""
 
-import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from nnops import interop
 from nnops.archive import serialize
 from nnops.archive.source import is_archive
+from nnops.cli import assignments
 from nnops.cli.loading import load_op, silenced
 from nnops.cli.terminal import brief
 from nnops.errors import ArchiveExistsError, ArgumentError
 from nnops.files import as_path
-from nnops.interop.rnn import HintError, Hints
+from nnops.interop.refusals import HintError
+from nnops.interop.rnn import Hints
 from nnops.interop.rnn.native import rnns_in
 from nnops.interop.sources import FRAMEWORKS
 from nnops.ops import NNOps
@@ -91,35 +91,10 @@ def read(
         return load_op(path, place, allow_pickle)
     if place is not None:
         raise ArgumentError("--op is for nnops files; choose an RNN with --hint prefix=NAME")
-    given = _hints(hints)
+    given = assignments.hints(hints)
     Hints.parse(given)  # so that a hint cannot be mistaken for another argument
     try:
         return interop.import_rnn(path, framework, **given)
     except HintError as error:
         error.add_note("Here, write --hint NAME=VALUE for a hint, and --from FRAMEWORK for source.")
         raise
-
-
-def _hints(texts: list[str]) -> dict[str, Any]:
-    given: dict[str, Any] = {}
-    prefixes: list[str] = []
-    for text in texts:
-        name, equals, value = text.partition("=")
-        if not equals:
-            raise ArgumentError(f"a hint is written NAME=VALUE, got {text!r}")
-        if name == "prefix" and not value.startswith("["):  # not parsed: a layer may be called 0
-            prefixes.append(value)
-        elif name in given:
-            raise ArgumentError(f"the hint {name} is given twice")
-        else:
-            given[name] = _value(value)
-    if prefixes and "prefix" in given:
-        raise ArgumentError("give the hint prefix once for each name, or once as a list")
-    return given | ({"prefix": prefixes if prefixes[1:] else prefixes[0]} if prefixes else {})
-
-
-def _value(text: str) -> object:
-    try:
-        return json.loads(text.lower() if text in ("True", "False") else text)
-    except ValueError:
-        return text

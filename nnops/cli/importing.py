@@ -1,11 +1,8 @@
 """`nnops import`: a whole ONNX or Keras model as an nnops file, checked against its own runtime."""
 
-import json
 import math
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +11,16 @@ import numpy as np
 from nnops import interop
 from nnops.archive import serialize
 from nnops.cli import samples, terminal
-from nnops.cli.arrays import ArrayFile
+from nnops.cli.arrays import read_array
 from nnops.cli.terminal import Report, brief, counted, say
 from nnops.errors import ArgumentError, NNOpsError
-from nnops.files import as_path
 from nnops.graph.traversal import leaves
-from nnops.interop.comparison import port_dtype
+from nnops.interop.comparison import largest_gap
 from nnops.interop.keras.reference import run_keras
 from nnops.interop.models import framework_of
-from nnops.interop.rnn import HintError
+from nnops.interop.onnx.reference import run_onnx
+from nnops.interop.refusals import HintError
 from nnops.ops import Model
-
-_TOLERANCES = {"float16": 2e-2}  # of the largest output; the others have _TOLERANCE
-_TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -36,21 +30,9 @@ class Job:
     constants: dict[str, Any]
     input_shapes: dict[str, list[int | None]]
 
-    @classmethod
-    def of(
-        cls, source: Path, weights: Path | None, constants: list[str], shapes: list[str]
-    ) -> "Job":
-        fixed = _by_name(constants, "--constant", _constant)
-        return cls(
-            as_path(source),
-            weights and as_path(weights),
-            fixed,
-            _by_name(shapes, "--input-shape", _shape),
-        )
-
 
 def run(job: Job, destination: Path, override: bool, sample_files: list[Path]) -> Report:
-    given = list(map(_array, sample_files))
+    given = list(map(read_array, sample_files))
     try:
         model = interop.import_model(
             job.source,
@@ -124,80 +106,21 @@ def _compared(job: Job, model: Model, sample: list[np.ndarray]) -> Report | None
     is_onnx = framework_of(job.source) == "onnx"
     runtime = "ONNX Runtime" if is_onnx else "Keras"
     try:
-        expected = (
-            _run_onnx(job, model, sample) if is_onnx else run_keras(job.source, job.weights, sample)
-        )
+        if is_onnx:
+            named = {x.name: array for x, array in zip(leaves(model.inputs), sample, strict=True)}
+            expected = run_onnx(job.source, named | job.constants)
+        else:
+            expected = run_keras(job.source, job.weights, sample)
     except Exception as error:  # each runtime has exception types of its own
         terminal.note(f"not compared with {runtime}, which fails on it: {brief(error)}")
         return None
     if expected is None:
         terminal.note(f"not compared: no {runtime} that safely reads this file is installed")
         return None
-    gaps = [_gap(*pair) for pair in zip(outputs, expected, strict=True)]
+    gaps = [largest_gap(*pair, floor=1e-2) for pair in zip(outputs, expected, strict=True)]
     largest = max(gap for gap, _ in gaps)
     return {
         "runtime": runtime,
         "largest_difference": largest if math.isfinite(largest) else None,
         "close": all(gap <= allowed for gap, allowed in gaps),
     }
-
-
-def _gap(found: np.ndarray, expected: np.ndarray) -> tuple[float, float]:
-    """The largest difference, and how large it may be. NaN matches NaN here."""
-    if found.shape != expected.shape:
-        return math.inf, 0
-    a, b = found.astype(np.float64), expected.astype(np.float64)
-    differs = (a != b) & ~(np.isnan(a) & np.isnan(b))
-    gap = float(
-        np.nan_to_num(np.abs(a[differs] - b[differs]), False, np.inf, np.inf).max(initial=0)
-    )
-    scale = float(np.abs(b[np.isfinite(b)]).max(initial=1e-2))
-    return gap, scale * _TOLERANCES.get(found.dtype.name, _TOLERANCE)
-
-
-def _run_onnx(job: Job, model: Model, sample: list[np.ndarray]) -> list[np.ndarray] | None:
-    if find_spec("onnxruntime") is None:
-        return None
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4  # Its errors are raised too.
-    session = onnxruntime.InferenceSession(job.source, options, ["CPUExecutionProvider"])
-    feeds = {x.name: array for x, array in zip(leaves(model.inputs), sample, strict=True)}
-    for port in (*session.get_inputs(), *session.get_overridable_initializers()):
-        if port.name in job.constants:
-            feeds[port.name] = np.asarray(job.constants[port.name], port_dtype(port))
-    return session.run(None, feeds)
-
-
-def _by_name(texts: list[str], option: str, parse: Callable[[str], Any]) -> dict[str, Any]:
-    given = {}
-    for text in texts:
-        name, equals, value = text.rpartition("=")
-        if not equals or name in given:
-            raise ArgumentError(f"{option} is written NAME=VALUE, once for each name; got {text!r}")
-        given[name] = parse(value)
-    return given
-
-
-def _constant(text: str) -> Any:
-    if text.endswith(".npy"):
-        return _array(Path(text))
-    try:
-        return json.loads(text.lower())
-    except ValueError:
-        raise ArgumentError(
-            f"a constant is a number, a list in brackets or a .npy file, got {text!r}"
-        ) from None
-
-
-def _shape(text: str) -> list[int | None]:
-    sizes = [size.strip() for size in text.split(",") if text]
-    if not all(size.isdecimal() or size.lower() in ("?", "none") for size in sizes):
-        raise ArgumentError(f"a shape is written like 1,?,80, with ? for any size; got {text!r}")
-    return [int(size) if size.isdecimal() else None for size in sizes]
-
-
-def _array(path: Path) -> np.ndarray:
-    with as_path(path).open("rb") as file:
-        return ArrayFile.opened(file).read(None, 0, 0)

@@ -39,7 +39,7 @@ class Job:
     reset_states: bool
 
 
-def run(job: Job, place: str | None, allow_pickle: bool, quiet: bool) -> dict[str, Any]:
+def run(job: Job, place: str | None, allow_pickle: bool, quiet: bool) -> terminal.Report:
     targets = _checked_targets(job)
     op = load_op(job.model, place, allow_pickle)
     _check_input_count(op, len(job.inputs))
@@ -58,7 +58,7 @@ def run(job: Job, place: str | None, allow_pickle: bool, quiet: bool) -> dict[st
         return {"op": op.name, "batches": batches, "outputs": sink.publish()}
 
 
-def show(report: dict[str, Any]) -> None:
+def show(report: terminal.Report) -> None:
     for output in report["outputs"]:
         member = "" if output["member"] is None else f" [{terminal.brief(output['member'])}]"
         terminal.say(f"Wrote {output['file']}{member}: {output['dtype']} {tuple(output['shape'])}")

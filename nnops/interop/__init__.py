@@ -6,7 +6,7 @@ from nnops.interop.importing import import_rnn, load_rnn_weights
 from nnops.interop.keras.export import as_keras_layer
 from nnops.interop.models import import_model
 from nnops.interop.onnx.export.model import export_onnx
-from nnops.interop.rnn.stack import ConversionWarning
+from nnops.interop.refusals import ConversionWarning
 from nnops.interop.tensorflow.saved_model import export_saved_model
 
 __all__ = [

@@ -13,6 +13,7 @@ from typing import IO, Any
 import numpy as np
 
 from nnops.errors import IncompatibleWeightsError, import_optional
+from nnops.interop.refusals import holds_code, oversized
 
 _SAFETENSORS_FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "V2"}
 _MAX_NESTING = 32
@@ -47,12 +48,6 @@ class Budget:
         if not 0 <= size <= self._left:
             raise oversized(name, size)
         self._left -= size
-
-
-def oversized(name: str, size: int) -> IncompatibleWeightsError:
-    return IncompatibleWeightsError(
-        f"{name!r} declares a size of {size:,} bytes, more than the file holds; it is damaged"
-    )
 
 
 def as_floats(name: str, value: Any) -> np.ndarray:
@@ -170,10 +165,3 @@ def _npy_member(name: str, open_: Callable[[], IO[bytes]], size: int, budget: Bu
 
 def _is_torch_tensor(value: object) -> bool:
     return any(cls.__module__ == "torch" for cls in type(value).__mro__)
-
-
-def holds_code(what: str) -> IncompatibleWeightsError:
-    return IncompatibleWeightsError(
-        f"it holds {what}, and loading that could run code. If you trust the file, load it "
-        "yourself and pass the model or its dict of arrays"
-    )

@@ -11,14 +11,15 @@ from numpy.typing import ArrayLike
 
 from nnops.archive import deserialize
 from nnops.archive.source import is_archive
-from nnops.errors import ArgumentError, DTypeError, import_optional
+from nnops.errors import ArgumentError, DTypeError
 from nnops.files import as_path
 from nnops.graph.traversal import leaves
+from nnops.interop.formats import package_of, sniff
 from nnops.interop.importing import import_rnn
-from nnops.interop.onnx import rnn as onnx
-from nnops.interop.onnx.graph import load
-from nnops.interop.rnn.torch import evaluating
-from nnops.interop.sources import naming_source, package_of, sniff
+from nnops.interop.onnx.reference import run_batch_major, run_session
+from nnops.interop.onnx.standard import load
+from nnops.interop.refusals import naming_source
+from nnops.interop.torch.live import evaluating
 from nnops.ops import NNOps
 
 
@@ -76,13 +77,27 @@ def compare(
     return Comparison(close, float(error.max(initial=0)), float(relative.max(initial=0)), shapes)
 
 
+def largest_gap(found: np.ndarray, expected: np.ndarray, floor: float) -> tuple[float, float]:
+    """The largest difference of an import from its source, and how much rounding explains.
+
+    That is a share of the largest output, or of `floor` if it is larger. NaN matches NaN here.
+    """
+    if found.shape != expected.shape:
+        return math.inf, 0
+    a, b = found.astype(np.float64), expected.astype(np.float64)
+    differs = (a != b) & ~(np.isnan(a) & np.isnan(b))
+    gaps = np.nan_to_num(np.abs(a[differs] - b[differs]), nan=np.inf, posinf=np.inf)
+    scale = float(np.abs(b[np.isfinite(b)]).max(initial=floor))
+    return float(gaps.max(initial=0)), scale * (2e-2 if found.dtype == np.float16 else 1e-3)
+
+
 def _run(model: Any, x: np.ndarray) -> ArrayLike:
     if isinstance(model, str | os.PathLike):
         path = as_path(model)
-        with naming_source(str(path)):
-            graph = load(path) if path.is_file() and sniff(path) == "onnx" else None
+        with naming_source(path):
+            graph = load(path) if sniff(path) == "onnx" else None
         if graph is not None:
-            return _run_onnx(graph, str(path), x)
+            return run_batch_major(graph, str(path), x)
         model = deserialize(path) if is_archive(path) else import_rnn(path)
     package = package_of(model)
     if isinstance(model, NNOps):
@@ -92,9 +107,9 @@ def _run(model: Any, x: np.ndarray) -> ArrayLike:
     if package == "keras":
         return leaves(model(x, training=False))[0]
     if package == "onnx":
-        return _run_onnx(model, model.SerializeToString(), x)
+        return run_batch_major(model, model.SerializeToString(), x)
     if package == "onnxruntime":
-        return _run_session(model, x)
+        return run_session(model, x)
     if not callable(model):
         raise DTypeError(f"compare takes two models or their paths, got a {type(model).__name__}")
     return leaves(model(x))[0]
@@ -119,30 +134,6 @@ def _run_torch(module: Any, x: np.ndarray) -> np.ndarray:
     with evaluating(module), torch.no_grad():
         y = leaves(module(tensor))[0]
     return _swapped(y.double().cpu().numpy(), time_major)
-
-
-def _run_onnx(model: Any, source: str | bytes, x: np.ndarray) -> np.ndarray:
-    runtime = import_optional("onnxruntime", "Running an ONNX model", "onnx")
-    session = runtime.InferenceSession(source, providers=["CPUExecutionProvider"])
-    time_major = onnx.is_time_major(model)
-    y = _run_session(session, _swapped(x, time_major))
-    if time_major and onnx.returns_raw_sequence(model):
-        return y.transpose(2, 0, 1, 3).reshape(*x.shape[:2], -1)
-    return _swapped(y, time_major)
-
-
-def _run_session(session: Any, x: np.ndarray) -> np.ndarray:
-    ports = session.get_inputs()
-    if len(ports) != 1:
-        names = [port.name for port in ports]
-        raise ArgumentError(f"compare feeds one input, but the ONNX model needs {names}")
-    return session.run(None, {ports[0].name: np.ascontiguousarray(x, port_dtype(ports[0]))})[0]
-
-
-def port_dtype(port: Any) -> np.dtype:
-    """The dtype of an ONNX Runtime session's input."""
-    element = port.type.removeprefix("tensor(").removesuffix(")")
-    return np.dtype(np.float32 if element == "float" else element)
 
 
 def _swapped(array: np.ndarray, time_major: bool) -> np.ndarray:

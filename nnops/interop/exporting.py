@@ -14,14 +14,14 @@ from nnops.errors import ArgumentError, IncompatibleWeightsError, import_optiona
 from nnops.interop.keras import rnn_writer
 from nnops.interop.keras.rnn_writer import WeightList
 from nnops.interop.onnx.export.model import export_onnx
-from nnops.interop.rnn import RNNStack, cntk, torch
+from nnops.interop.refusals import ConversionWarning
+from nnops.interop.rnn import RNNStack, cntk
 from nnops.interop.rnn.native import rnns_in
 from nnops.interop.rnn.selection import can_join, joined
-from nnops.interop.rnn.stack import ConversionWarning
-from nnops.interop.rnn.torch import TensorLike
 from nnops.interop.sources import FRAMEWORKS
 from nnops.interop.tensorflow import checkpoint
 from nnops.interop.tensorflow import rnn as tf1
+from nnops.interop.torch import rnn as torch
 from nnops.ops import NNOps, Sequence
 
 _SUFFIXES = {  # each with the usual suffix of its format
@@ -85,7 +85,7 @@ def export_rnn(
                 fault = f"are written as {written}, although the path ends in {suffix}"
                 warnings.warn(f"The {target} weights {fault}", ConversionWarning, stacklevel=2)
     if target == "torch":
-        return {key: array.view(TensorLike) for key, array in arrays.items()}
+        return {key: array.view(torch.TensorLike) for key, array in arrays.items()}
     return WeightList(arrays) if is_keras else arrays
 
 

@@ -10,11 +10,13 @@ from typing import Any, TypeVar
 
 from nnops.errors import IncompatibleWeightsError
 from nnops.files import as_path
-from nnops.interop.rnn import HintError, Hints, RNNStack
+from nnops.interop.formats import package_of, sniff
+from nnops.interop.refusals import ConversionWarning, HintError
+from nnops.interop.rnn import Hints, RNNStack
 from nnops.interop.rnn.native import NativeRNN, assign, rnns_in
 from nnops.interop.rnn.selection import describe, read_stacks, select, the_only
-from nnops.interop.rnn.stack import RUNS_FORWARDS, ConversionWarning
-from nnops.interop.sources import open_rnns, package_of, sniff
+from nnops.interop.rnn.stack import RUNS_FORWARDS
+from nnops.interop.sources import open_rnns
 from nnops.ops import CudnnRNN, NNOps
 
 Op = TypeVar("Op", bound=NNOps)

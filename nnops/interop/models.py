@@ -8,11 +8,11 @@ from numpy.typing import ArrayLike
 
 from nnops.errors import ArchiveNotFoundError, ArgumentError, DTypeError, IncompatibleWeightsError
 from nnops.files import as_path
-from nnops.interop.keras.files import MEMBERS
+from nnops.interop.formats import package_of, sniff
 from nnops.interop.keras.model import import_keras
 from nnops.interop.onnx.importer.model import import_onnx
-from nnops.interop.sources import naming_source, package_of, sniff
-from nnops.interop.torch_module import import_torch
+from nnops.interop.refusals import naming_source
+from nnops.interop.torch.model import import_torch
 from nnops.ops import Model
 
 # The optional arguments that each kind of source takes.
@@ -65,9 +65,8 @@ def import_model(
     Raises:
         IncompatibleWeightsError: Parts of the model cannot be imported. One error lists them all.
     """
-    is_path = isinstance(source, str | os.PathLike)
-    with naming_source(str(source) if is_path else f"the {type(source).__name__}"):
-        source = as_path(source) if is_path else source
+    with naming_source(source):
+        source = as_path(source) if isinstance(source, str | os.PathLike) else source
         framework = framework_of(source)
         given = {
             "weights": weights,
@@ -85,7 +84,7 @@ def import_model(
             return import_onnx(source, constants, input_shapes)
         if framework == "torch":
             return import_torch(source, example, constants, input_shapes)
-        return import_keras(source, weights=weights, input_shapes=input_shapes)
+        return import_keras(source, None if weights is None else as_path(weights), input_shapes)
 
 
 def framework_of(source: object) -> str:
@@ -99,10 +98,8 @@ def framework_of(source: object) -> str:
         return str(package)
     if not source.exists():
         raise ArchiveNotFoundError(f"there is no file at {source}")
-    if all((source / name).is_file() for name in MEMBERS):
-        return "keras"
-    if not source.is_file():
+    if (kind := sniff(source)) is None and not source.is_file():
         raise IncompatibleWeightsError("it is a folder. Pass the ONNX or Keras file in it")
-    if (kind := sniff(source)) in _NOT_MODELS:
+    if kind in _NOT_MODELS:
         raise IncompatibleWeightsError(f"it is {_NOT_MODELS[kind]}")
     return "keras" if kind in _KERAS_FILES else "onnx"

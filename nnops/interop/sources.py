@@ -1,7 +1,6 @@
-"""Tell from its content what a file or object is, and list the RNNs in it."""
+"""List the RNNs in a file or an object, with the reader that its format calls for."""
 
 import os
-import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -11,15 +10,18 @@ from nnops.errors import IncompatibleWeightsError
 from nnops.files import as_path
 from nnops.interop import arrays as readers
 from nnops.interop.arrays import Arrays, from_mapping
+from nnops.interop.formats import package_of, sniff
 from nnops.interop.keras import rnn as keras
-from nnops.interop.keras.files import MEMBERS, open_file
+from nnops.interop.keras.files import open_file
 from nnops.interop.keras.rnn_writer import WeightList
 from nnops.interop.onnx import rnn as onnx
-from nnops.interop.onnx.graph import load
-from nnops.interop.rnn import Candidate, HintError, Hints, cntk, cudnn, torch
+from nnops.interop.onnx.standard import load
+from nnops.interop.refusals import HintError, naming_source
+from nnops.interop.rnn import Candidate, Hints, cntk, cudnn
 from nnops.interop.tensorflow import checkpoint
 from nnops.interop.tensorflow import rnn as tf1
-from nnops.interop.torch_file import from_torch_file
+from nnops.interop.torch import rnn as torch
+from nnops.interop.torch.files import from_torch_file
 
 FRAMEWORKS = ("torch", "keras", "keras_cudnn", "tf1", "cntk", "onnx", "cudnn")
 
@@ -46,18 +48,6 @@ _UNREADABLE = {
     "CNTK model's parameters with NumPy. For a cuDNN buffer of raw float32 values, pass "
     'source="cudnn".)',
 }
-_SIGNATURES = {
-    b"\x89HDF\r\n\x1a\n": "keras",
-    b"\x93NUMPY": "npy",
-    b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46": "torch",  # before PyTorch 1.6
-}
-
-
-def package_of(value: object) -> str | None:
-    """Which framework's class `value` is an instance of, found without importing any."""
-    packages = {cls.__module__.partition(".")[0].removeprefix("tf_") for cls in type(value).__mro__}
-    known = ("keras", "torch", "onnx", "onnxruntime")
-    return next((package for package in known if package in packages), None)
 
 
 @contextmanager
@@ -67,10 +57,8 @@ def open_rnns(source: object, framework: str | None, hints: Hints) -> Iterator[l
         framework = "keras"
     elif framework is not None:
         framework = validate.one_of(framework, FRAMEWORKS, "source", match_case=True)
-    is_path = isinstance(source, str | os.PathLike)
-    label = str(source) if is_path else f"the {type(source).__name__}"
-    with ExitStack() as resources, naming_source(label):
-        if is_path:
+    with ExitStack() as resources, naming_source(source):
+        if isinstance(source, str | os.PathLike):
             found = _find_in_path(as_path(source), framework, hints, resources)
         else:
             found = _find_in_object(source, framework, hints)
@@ -81,43 +69,6 @@ def open_rnns(source: object, framework: str | None, hints: Hints) -> Iterator[l
                 "own. One that is quantized, or written out of other operations, is not recognized"
             )
         yield found
-
-
-def sniff(path: Path) -> str | None:
-    """The container format of a file, by its first and last bytes."""
-    with path.open("rb") as file:
-        head = file.read(16)
-        file.seek(max(path.stat().st_size - 8, 0))
-        tail = file.read()
-    if head[8:9] == b"{" and int.from_bytes(head[:8], "little") < 1 << 32:
-        return "safetensors"
-    if head.startswith(b"PK\x03\x04"):
-        return _zipped_format(path)
-    for signature, kind in _SIGNATURES.items():
-        if head.startswith(signature):
-            return kind
-    if tail == checkpoint.FOOTER:
-        return "checkpoint"
-    if head.lstrip().startswith(b"{") and tail.rstrip().endswith(b"}"):
-        return "json"
-    # A protobuf has no signature, but a model starts with its small IR version, in field 1.
-    return "onnx" if len(head) > 2 and head[0] == 0x08 and head[1] < 0x40 else None
-
-
-@contextmanager
-def naming_source(label: str) -> Iterator[None]:
-    """Name the source in each refusal, and make any parser's failure one."""
-    try:
-        yield
-    except IncompatibleWeightsError as error:
-        raise type(error)(f"Cannot import {label}: {error}") from error.__cause__
-    except (errors.NNOpsError, PermissionError, Warning):
-        raise
-    except Exception as error:  # each parser has exception types of its own for a damaged file
-        raise IncompatibleWeightsError(
-            f"Cannot import {label}: it is damaged or not laid out as expected "
-            f"({type(error).__name__}: {error})"
-        ) from error
 
 
 def _find_in_object(value: object, framework: str | None, hints: Hints) -> list[Candidate]:
@@ -141,11 +92,9 @@ def _find_in_object(value: object, framework: str | None, hints: Hints) -> list[
 def _find_in_path(
     path: Path, framework: str | None, hints: Hints, resources: ExitStack
 ) -> list[Candidate]:
-    kind = sniff(path) if path.is_file() else None
+    kind = sniff(path)
     is_record = path.name == "checkpoint" and path.is_file() and kind is None
-    if all((path / name).is_file() for name in MEMBERS):
-        kind = "keras"
-    elif prefix := checkpoint.find_prefix(path.parent if is_record else path):
+    if kind != "keras" and (prefix := checkpoint.find_prefix(path.parent if is_record else path)):
         kind, path = "checkpoint", prefix
     elif not path.exists():
         raise errors.ArchiveNotFoundError(f"there is no file or TensorFlow checkpoint at {path}")
@@ -160,16 +109,6 @@ def _find_in_path(
     if kind == "onnx":
         return onnx.find(load(path), path.parent, hints)
     return keras.find_in_file(resources.enter_context(open_file(path, kind == "keras zip")), hints)
-
-
-def _zipped_format(path: Path) -> str:
-    with zipfile.ZipFile(path) as archive:
-        names = archive.namelist()
-    if any(name.endswith("/data.pkl") for name in names):
-        return "torch"
-    if MEMBERS[0] in names:
-        return "keras zip" if MEMBERS[1] in names else "sharded"
-    return "npz" if any(name.endswith(".npy") for name in names) else "zip"
 
 
 def _find_by_name(arrays: Arrays, framework: str | None, hints: Hints) -> list[Candidate]:

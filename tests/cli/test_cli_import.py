@@ -66,7 +66,7 @@ def test_a_model_that_runs_on_no_made_up_input_gets_no_witness(nnops_command):
 
 def test_a_difference_from_the_runtime_fails_the_command(nnops_command, monkeypatch):
     write("float[N] x", "y = Relu(x)")
-    monkeypatch.setattr(importing, "_run_onnx", lambda job, model, sample: [sample[0] + 0.5])
+    monkeypatch.setattr(importing, "run_onnx", lambda path, inputs: [inputs["x"] + 0.5])
     assert "5.00e-01" in nnops_command("import m.onnx m.nnops", 1).out
     assert not Path("m.nnops").exists()
     Path("m.nnops").write_text("kept")

@@ -72,10 +72,13 @@ def snake_case(name: str) -> str:
     return re.sub(_WORD_BREAK, "_", name).lower()
 
 
+def is_keras_module(name: str) -> bool:
+    return name.partition(".")[0] in ("keras", "tf_keras", "tensorflow")
+
+
 def built_in_class(layer: Config) -> str | None:
     """The layer's class, unless that is a custom one."""
-    package = (layer.get("module", "keras") or "").partition(".")[0]
-    return layer["class_name"] if package in ("keras", "tf_keras", "tensorflow") else None
+    return layer["class_name"] if is_keras_module(layer.get("module", "keras") or "") else None
 
 
 def settings_of(layer: Config) -> Config:

@@ -17,8 +17,9 @@ from typing import IO, TYPE_CHECKING, Any
 import numpy as np
 
 from nnops.errors import IncompatibleWeightsError, import_optional
-from nnops.interop.arrays import Arrays, Budget, LazyArray, natural_order, oversized
+from nnops.interop.arrays import Arrays, Budget, LazyArray, natural_order
 from nnops.interop.keras.config import Config
+from nnops.interop.refusals import oversized
 
 if TYPE_CHECKING:
     from h5py import Dataset

@@ -10,7 +10,7 @@ import numpy as np
 
 from nnops.errors import IncompatibleWeightsError
 from nnops.graph.traversal import leaves
-from nnops.interop.keras.config import Config, layer_name
+from nnops.interop.keras.config import Config, is_keras_module, layer_name
 
 if TYPE_CHECKING:
     from keras import Layer
@@ -69,7 +69,7 @@ def _is_recurrent(layer: "Layer") -> bool:
 
 
 def _is_built_in(definition: object) -> bool:
-    return definition.__module__.startswith(("keras.", "tf_keras.", "tensorflow."))
+    return is_keras_module(definition.__module__)
 
 
 def keras_of(layer: "Layer") -> ModuleType:

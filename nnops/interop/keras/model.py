@@ -1,13 +1,12 @@
 """A whole Keras 2 or 3 model as a `Model`. Its config is read as data, and Keras is not run."""
 
-import os
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from nnops import backend as K
 from nnops.errors import ArgumentError, DTypeError, IncompatibleWeightsError
-from nnops.files import as_path
 from nnops.graph import Tensor
 from nnops.graph.traversal import leaves
 from nnops.interop.keras.config import Config, Place, layer_name
@@ -17,30 +16,22 @@ from nnops.interop.keras.reader import Reader, listing
 from nnops.interop.keras.saved import open_model
 from nnops.interop.keras.settings import Count, conforms, dtype_name, plain
 from nnops.interop.keras.weights import take_file_weights, take_live_weights
-from nnops.interop.rnn import HintError
-from nnops.interop.rnn.stack import ConversionWarning
+from nnops.interop.refusals import ConversionWarning, HintError
 from nnops.ops import Model
 
 Shapes = Mapping[str, Sequence[int | None]]
 
 
-def import_keras(
-    source: Any,
-    *,
-    weights: str | os.PathLike[str] | None = None,
-    input_shapes: Shapes | None = None,
-) -> Model:
+def import_keras(source: object, weights: Path | None, input_shapes: Shapes | None) -> Model:
     """The model in a `.keras` or `.h5` file, in a `.json` with its `weights`, or a live one."""
-    is_live = not isinstance(source, str | os.PathLike)
-    apart = None if weights is None else as_path(weights)
-    with open_model(source if is_live else as_path(source), apart) as saved:
+    with open_model(source, weights) as saved:
         reader = Reader(Source(saved.version, saved.is_version_guessed, saved.backend == "theano"))
         root = reader.layer(saved.config, Place())
         if reader.problems:
             raise IncompatibleWeightsError(
                 f"these parts have no equivalent:{listing(reader.problems)}"
             )
-        if is_live:
+        if not isinstance(source, Path):
             take_live_weights(root)
         elif saved.weights is not None:
             take_file_weights(root, saved.weights)

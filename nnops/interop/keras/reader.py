@@ -9,7 +9,14 @@ from typing import Any, get_type_hints
 from nnops import backend as K
 from nnops.errors import IncompatibleWeightsError
 from nnops.graph import Tensor
-from nnops.interop.keras.config import Config, Place, built_in_class, layer_name, settings_of
+from nnops.interop.keras.config import (
+    Config,
+    Place,
+    built_in_class,
+    is_keras_module,
+    layer_name,
+    settings_of,
+)
 from nnops.interop.keras.layers import functions, operations, raw_operations
 from nnops.interop.keras.layers.activations import Function
 from nnops.interop.keras.layers.base import (
@@ -212,8 +219,7 @@ def _fields(cls: Any) -> tuple[dict[str, Any], set[str]]:
 
 def _is_users(function: object) -> bool:
     """A user's function may have the name of one of Keras's, and be another."""
-    package = getattr(function, "__module__", "keras").partition(".")[0]
-    return package not in ("keras", "tf_keras", "tensorflow")
+    return not is_keras_module(getattr(function, "__module__", "keras"))
 
 
 def _brief(value: object) -> str:

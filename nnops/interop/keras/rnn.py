@@ -15,7 +15,8 @@ from nnops.interop.keras.files import KerasFile
 from nnops.interop.keras.live import children, live_config
 from nnops.interop.keras.rnn_calls import CellSpec, ModelSpec
 from nnops.interop.keras.rnn_layers import KERAS_1, CellArrays, with_config, without_config
-from nnops.interop.rnn import Candidate, HintError, Hints, refuse
+from nnops.interop.refusals import HintError, refuse
+from nnops.interop.rnn import Candidate, Hints
 
 if TYPE_CHECKING:
     from keras import Layer

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from nnops.errors import ArchiveNotFoundError, ArgumentError, IncompatibleWeightsError
+from nnops.interop.formats import sniff
 from nnops.interop.keras.config import Config
-from nnops.interop.keras.files import MEMBERS, KerasFile, open_file
+from nnops.interop.keras.files import KerasFile, open_file
 from nnops.interop.keras.live import keras_of, live_config
-from nnops.interop.rnn import HintError
-from nnops.interop.sources import sniff
+from nnops.interop.refusals import HintError
 
 
 @dataclass
@@ -36,7 +36,7 @@ def open_model(source: Any, weights: Path | None) -> Iterator[Saved]:
             version = getattr(keras_of(source), "__version__", "2.15")
             yield Saved(live_config(source, traces=False), _version(version, {}))
             return
-        if source.is_file() and sniff(source) == "json":
+        if sniff(source) == "json":
             config, own = json.loads(source.read_bytes()), None
             version, backend = config.get("keras_version"), config.get("backend")
         else:
@@ -75,9 +75,7 @@ def _version(stated: object, config: Config) -> tuple[int, int]:
 def _open_weights(path: Path, files: ExitStack) -> KerasFile:
     if not path.exists():
         raise ArchiveNotFoundError(f"there is no file at {path}")
-    is_folder = all((path / name).is_file() for name in MEMBERS)
-    kind = "keras" if is_folder else sniff(path) if path.is_file() else None
-    if kind == "json":
+    if (kind := sniff(path)) == "json":
         return _open_shards(path, files)
     if kind not in ("keras", "keras zip"):
         raise IncompatibleWeightsError(

@@ -12,17 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nnops.errors import IncompatibleWeightsError, import_optional
+from nnops.errors import IncompatibleWeightsError
 from nnops.interop.arrays import Budget
+from nnops.interop.onnx.standard import REARRANGING, onnx_module
 
 if TYPE_CHECKING:
     from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
-# These rearrange their first input (`Concat`, all of them) and compute nothing.
-_MOVES = {
-    *("Identity", "Dropout", "Cast", "CastLike", "Concat", "Split", "Slice", "Gather"),
-    *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile"),
-}
+_MOVES = REARRANGING | {"Dropout", "Gather"}
 _BROADCASTS = {"Add", "Sub", "Mul", "Div", "Equal", "Where"}  # what shapes are computed with
 _RUNNABLE = _MOVES | _BROADCASTS | {"Constant", "ConstantOfShape"}
 
@@ -34,16 +31,11 @@ class NotConstant(Exception):
     name: str  # of that input, or of that node's output
 
 
-def load(path: Path) -> "ModelProto":
-    onnx = import_optional("onnx", "Reading an ONNX model", "onnx")
-    return onnx.load(path, format="protobuf", load_external_data=False)
-
-
 class Graph:
     """A model's main graph, or the body of one of its nodes, which also sees the values around."""
 
     def __init__(self, model: "ModelProto", folder: Path | None) -> None:
-        self.onnx = import_optional("onnx", "Reading an ONNX model", "onnx")
+        self.onnx = onnx_module()
         self._opsets = {entry.domain: entry.version for entry in model.opset_import}
         if model.functions:
             # A function may name another opset only if its operators mean the same in both, but
@@ -51,7 +43,7 @@ class Graph:
             model = copy.deepcopy(model)
             for entry in (entry for each in model.functions for entry in each.opset_import):
                 entry.version = self._opsets.setdefault(entry.domain, entry.version)
-            model = import_optional("onnx.inliner", "ONNX", "onnx").inline_local_functions(model)
+            model = onnx_module("onnx.inliner").inline_local_functions(model)
         self.model, self._folder = model, folder
         self._budget = Budget(0)
         self._route: tuple[tuple[int, int], ...] = ()  # node and attribute, from the main graph
@@ -215,7 +207,7 @@ class Graph:
         if node.op_type in ("Squeeze", "Unsqueeze") and "axes" in attributes:
             reshape = np.squeeze if node.op_type == "Squeeze" else np.expand_dims
             return [reshape(inputs[0], tuple(attributes["axes"]))]
-        reference = import_optional("onnx.reference", "Reading an ONNX model", "onnx")
+        reference = onnx_module("onnx.reference")
         port = self.onnx.helper.make_empty_tensor_value_info
         ends = list(map(port, operands)), list(map(port, node.output))
         graph = self.onnx.helper.make_graph([node], "node", *ends)

@@ -12,19 +12,14 @@ import numpy as np
 from nnops.errors import IncompatibleWeightsError
 from nnops.interop.arrays import as_floats
 from nnops.interop.onnx.graph import Graph, NotConstant
-from nnops.interop.rnn import Candidate, HintError, Hints, RNNStack, layout, refuse
+from nnops.interop.onnx.standard import RECURRENT, mode_with, modes_of
+from nnops.interop.refusals import HintError, refuse
+from nnops.interop.rnn import Candidate, Hints, RNNStack, layout
 from nnops.interop.rnn.stack import PEEPHOLES, RESET_BEFORE
 
 if TYPE_CHECKING:
     from onnx import ModelProto, NodeProto
 
-# Each mode's node, and its activations for one direction. The first row of a node is its default.
-NODES = {
-    "lstm": ("LSTM", ["Sigmoid", "Tanh", "Tanh"]),
-    "gru": ("GRU", ["Sigmoid", "Tanh"]),
-    "rnn_tanh": ("RNN", ["Tanh"]),
-    "rnn_relu": ("RNN", ["Relu"]),
-}
 _INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
 _ATTRIBUTES = {
     *("hidden_size", "direction", "layout", "clip", "input_forget", "linear_before_reset"),
@@ -35,7 +30,7 @@ _ATTRIBUTES = {
 def find(model: "ModelProto", folder: Path | None, hints: Hints) -> list[Candidate]:
     main = Graph(model, folder)
     everything = list(main.walk())
-    nodes = [(graph, node) for graph, node in everything if _is_rnn(node)]
+    nodes = [(graph, node) for graph, node in everything if is_rnn(node)]
     names = [_name(node) for _, node in nodes]
     names = [name if names.count(name) == 1 else f"{name}_{i}" for i, name in enumerate(names)]
     # Exporters write a layer that they do not recognize as a loop of matrix products.
@@ -50,7 +45,7 @@ def find(model: "ModelProto", folder: Path | None, hints: Hints) -> list[Candida
         read = partial(_read, graph, node, hints, bool(loop))
         found.append(Candidate(name, read, after, ordered=True, in_graph=True))
     for _, node in everything:
-        if re.search("LSTM|GRU|RNN", node.op_type) and not _is_rnn(node):
+        if re.search("LSTM|GRU|RNN", node.op_type) and not is_rnn(node):
             cause = f"{node.domain}.{node.op_type} is not ONNX's own LSTM, GRU or RNN"
             refusal = partial(refuse, f"{cause}. Import from the original model")
             found.append(Candidate(_name(node), refusal))
@@ -62,25 +57,8 @@ def find(model: "ModelProto", folder: Path | None, hints: Hints) -> list[Candida
     return found
 
 
-def is_time_major(model: "ModelProto") -> bool:
-    """Whether the model's input goes straight to an RNN that reads it as `[T, B, I]`."""
-    inputs = {value.name for value in model.graph.input}
-    return any(
-        _is_rnn(node)
-        and node.input[0] in inputs
-        and not any(item.name == "layout" and item.i for item in node.attribute)
-        for node in model.graph.node
-    )
-
-
-def returns_raw_sequence(model: "ModelProto") -> bool:
-    """Whether the model's first output is an RNN node's own `Y`, `[T, dirs, B, H]`."""
-    first = [value.name for value in model.graph.output[:1]]
-    return any(_is_rnn(node) and node.output[:1] == first for node in model.graph.node)
-
-
-def _is_rnn(node: "NodeProto") -> bool:
-    return node.op_type in ("LSTM", "GRU", "RNN") and node.domain in ("", "ai.onnx")
+def is_rnn(node: "NodeProto") -> bool:
+    return node.op_type in RECURRENT and node.domain in ("", "ai.onnx")
 
 
 def _name(node: "NodeProto") -> str:
@@ -244,9 +222,8 @@ def _mode(op_type: str, attributes: dict[str, Any], directions: int) -> str:
     found = [name.decode().capitalize() for name in attributes.get("activations", [])]
     if op_type == "RNN" and found:
         found = found[:directions]  # the default has two entries even for one direction
-    options = {mode: names for mode, (kind, names) in NODES.items() if kind == op_type}
-    for mode, names in options.items():
-        if not found or found == names * directions:
-            return mode
-    expected = " or ".join(map(str, options.values()))
+    modes = modes_of(op_type)
+    if mode := mode_with(op_type, found, directions) if found else next(iter(modes)):
+        return mode
+    expected = " or ".join(map(str, modes.values()))
     raise IncompatibleWeightsError(f"its activations are {found}; cuDNN has {expected}")

@@ -5,6 +5,6 @@ A reader's `find` lists a `Candidate` for each RNN in a source, and its `encode`
 
 # ruff: noqa: F401
 
-from nnops.interop.rnn.hints import HintError, Hints
+from nnops.interop.rnn.hints import Hints
 from nnops.interop.rnn.layouts import layout
-from nnops.interop.rnn.stack import Candidate, Cell, RNNStack, refuse, refuse_extra
+from nnops.interop.rnn.stack import Candidate, Cell, RNNStack, refuse_extra

@@ -5,7 +5,8 @@ from functools import partial
 
 from nnops import backend as K
 from nnops.interop.arrays import LazyArray
-from nnops.interop.rnn.hints import HintError, Hints
+from nnops.interop.refusals import HintError
+from nnops.interop.rnn.hints import Hints
 from nnops.interop.rnn.stack import Candidate, RNNStack, Sizes
 
 

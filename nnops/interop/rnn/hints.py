@@ -9,14 +9,11 @@ from typing import Any, Self
 from nnops import validate
 from nnops.errors import ArgumentError, IncompatibleWeightsError
 from nnops.graph.geometry import GATES
+from nnops.interop.refusals import HintError
 from nnops.interop.rnn.stack import RNNStack, Sizes
 
 # `CudnnRNN`'s own spellings.
 _ALIASES = {"num_units": "units", "is_bidirectional": "bidirectional"}
-
-
-class HintError(IncompatibleWeightsError):
-    """A refusal that names a hint or another argument: one would overcome it, or one is wrong."""
 
 
 @dataclass(frozen=True)

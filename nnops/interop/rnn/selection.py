@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from nnops.errors import IncompatibleWeightsError
 from nnops.interop.arrays import natural_order
-from nnops.interop.rnn.hints import HintError, Hints
+from nnops.interop.refusals import HintError
+from nnops.interop.rnn.hints import Hints
 from nnops.interop.rnn.stack import Candidate, RNNStack
 
 

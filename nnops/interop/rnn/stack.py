@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice, repeat
-from typing import NamedTuple, NoReturn, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -17,13 +17,6 @@ RUNS_FORWARDS = "go_backwards=False"
 NO_FORWARD = "it has a backward direction (bw) but no forward one"
 
 Params = list[np.ndarray]
-
-
-class ConversionWarning(UserWarning):
-    """A conversion assumed a fact that the source lacks, or left out one that the target lacks.
-
-    `warnings.simplefilter("error", interop.ConversionWarning)` turns each into an error.
-    """
 
 
 class Sizes(NamedTuple):
@@ -164,8 +157,3 @@ def refuse_extra(names: Sequence[str]) -> None:
             f"it also holds {listing}, as a custom cell or layer would, and cuDNN's equations have "
             "no place for that. For the RNN's weights alone, pass a dict of only those"
         )
-
-
-def refuse(cause: str, error: type[Exception] = IncompatibleWeightsError) -> NoReturn:
-    """The `read` of an RNN that is already known to have no cuDNN equivalent."""
-    raise error(cause)

@@ -9,7 +9,8 @@ from pathlib import Path, PureWindowsPath
 import numpy as np
 
 from nnops.errors import IncompatibleWeightsError, import_optional
-from nnops.interop.arrays import Arrays, LazyArray, natural_order, oversized
+from nnops.interop.arrays import Arrays, LazyArray, natural_order
+from nnops.interop.refusals import oversized
 
 FOOTER = bytes.fromhex("57fb808b247547db")  # that of a LevelDB table
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from nnops.errors import ArgumentError, IncompatibleWeightsError
 from nnops.interop.arrays import Arrays, natural_order
-from nnops.interop.rnn import Candidate, Cell, HintError, Hints, RNNStack, cudnn, layout
+from nnops.interop.refusals import HintError
+from nnops.interop.rnn import Candidate, Cell, Hints, RNNStack, cudnn, layout
 from nnops.interop.rnn.stack import NO_FORWARD, PEEPHOLES, PROJECTION, RESET_BEFORE, refuse_extra
 
 _SPELLINGS = {

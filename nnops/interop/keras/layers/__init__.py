@@ -1,5 +1,6 @@
 """Keras's layers as nnops ops. Importing a family enters its classes in `base.LAYERS`."""
 
+# ruff: noqa: F401
 from nnops.interop.keras.layers import (
     activations,
     attention,
@@ -12,16 +13,3 @@ from nnops.interop.keras.layers import (
     resizing,
     shaping,
 )
-
-__all__ = [
-    "activations",
-    "attention",
-    "containers",
-    "convolution",
-    "core",
-    "merging",
-    "normalization",
-    "recurrent",
-    "resizing",
-    "shaping",
-]

@@ -33,9 +33,7 @@ class Value:
 
     tensor: Tensor
     mask: Tensor | None = None
-    sizes: Any = (
-        None  # if it comes from `shape`: one size or a list, with ints where they are known
-    )
+    sizes: Any = None  # if it comes from `shape`: a size or several, as ints where they are known
 
 
 @dataclass

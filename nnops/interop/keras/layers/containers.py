@@ -135,9 +135,8 @@ class Functional(Graph):
 
     def _arguments(self, call: Call, layer: Layer) -> tuple[list[Any], Config]:
         args, kwargs = plain(call.args), plain(call.kwargs)
-        if (
-            not self.is_keras3
-        ):  # It stores the first argument alone: a tensor in a list, or several.
+        if not self.is_keras3:
+            # Keras 2 stores the first argument alone: a tensor in a list, or several.
             is_wrapped = isinstance(args, list) and len(args) == 1
             is_whole = is_wrapped and not isinstance(layer, Operation)
             args = args if is_whole or layer.site.kind == "TensorFlowOpLayer" else [args]

@@ -25,12 +25,18 @@ from nnops.interop.keras.rnn_calls import MODES
 from nnops.interop.keras.rnn_layers import decode
 from nnops.interop.keras.settings import Activation, Count, Rate
 from nnops.interop.rnn import Cell, RNNStack
+from nnops.interop.rnn.cells import cell_op
 from nnops.ops import NNOps
 from nnops.ops.branches import checked_merge, merge
 
 
+class _Cell(Layer):
+    def call(self, inputs: Value, states: Any = None) -> Any:
+        raise IncompatibleWeightsError("a cell is read inside an RNN only")
+
+
 @converts("LSTMCell GRUCell SimpleRNNCell")
-class CellLayer(Layer):
+class CellLayer(_Cell):
     """A cell's settings and weights, which the layers `LSTM`, `GRU` and `SimpleRNN` have too."""
 
     units: Count
@@ -49,9 +55,6 @@ class CellLayer(Layer):
 
     def variables(self) -> list[str]:
         return named_if(kernel=True, recurrent_kernel=True, bias=self.use_bias)
-
-    def call(self, inputs: Value, states: Any = None) -> Any:
-        raise IncompatibleWeightsError("a cell is read inside an RNN only")
 
     def sequence_op(self, width: int | None, name: str, **options: Any) -> NNOps:
         """An op that runs this cell over a sequence."""
@@ -96,34 +99,20 @@ class CellLayer(Layer):
         return decode(mode, arrays)
 
     def _cell_op(self, cell: Cell, penalties: dict[str, Any]) -> NNOps:
-        W, R = (matrices.reshape(-1, matrices.shape[2]).T for matrices in (cell.W, cell.R))
-        is_paired = self.mode == "gru" and self._resets_after()
-        b = (cell.bW if is_paired else cell.bW + cell.bR).ravel() if self.use_bias else None
-        cls: Any = {"lstm": ops.LSTMCell, "gru": ops.GRUCell, "rnn": ops.SimpleCell}[self.mode]
-        options = penalties | ({"reset_after": is_paired} if self.mode == "gru" else {})
-        functions = [
-            f.__name__ if f.__name__.endswith("hard_sigmoid") else f  # A cell knows both by name.
-            for f in (self.activation, self.recurrent_activation)
-        ]
-        op = cls(
-            self.units, *functions, self.recurrent_dropout, W_init=W, R_init=R, b_init=b, **options
-        )
-        if is_paired and self.use_bias:
-            x, h = (K.placeholder((None, n), self.site.dtype) for n in (len(W), self.units))
-            op(x, h)
-            K.set_value(op.b_R, cell.bR.ravel())
-        return op
+        options = penalties | {"recurrent_dropout": self.recurrent_dropout}
+        options |= {"reset_after": self._resets_after()} if self.mode == "gru" else {}
+        for key in ("activation", "recurrent_activation"):
+            f = getattr(self, key)  # A cell knows both kinds of `hard_sigmoid` by name.
+            options[key] = f.__name__ if f.__name__.endswith("hard_sigmoid") else f
+        return cell_op(cell, self.use_bias, self.site.dtype, **options)
 
 
 @converts("StackedRNNCells")
-class StackedCells(Layer):
+class StackedCells(_Cell):
     cells: list[Config]
 
     def read(self, reader: PartReader) -> None:
         self.parts = [reader.layer(*pair) for pair in self.site.place.members("cells", self.cells)]
-
-    def call(self, inputs: Value, states: Any = None) -> Any:
-        raise IncompatibleWeightsError("a cell is read inside an RNN only")
 
 
 class _Recurrent(Layer):

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nnops import backend as K
 from nnops import files
@@ -19,6 +19,9 @@ from nnops.interop.signature import Signature, final_state_name, trace, unique_n
 from nnops.ops import NNOps
 from nnops.roles import RandomState, has_roles
 
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
 # A protobuf message ends at 2 GiB, and the nodes need some of that.
 _MAX_INLINE_BYTES = 2**31 - 2**26
 
@@ -32,7 +35,7 @@ def export_onnx(
     states: bool = False,
     step_mask: bool = False,
     external_data: bool | None = None,
-) -> Any:
+) -> "ModelProto":
     """Export what a built op computes outside training as an ONNX `ModelProto`, at opset 18.
 
     Any op exports, including your own and one loaded without its code, and each RNN layer becomes

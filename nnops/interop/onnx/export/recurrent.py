@@ -6,7 +6,7 @@ from nnops import backend as K
 from nnops.graph import Tensor
 from nnops.graph.primitives.recurrent import states_and_lengths
 from nnops.interop.onnx.export.builder import Builder
-from nnops.interop.onnx.rnn import NODES
+from nnops.interop.onnx.standard import NODES
 from nnops.interop.rnn import RNNStack, layout
 
 

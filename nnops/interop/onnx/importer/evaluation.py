@@ -19,7 +19,7 @@ from nnops.graph.registry import size_inputs
 from nnops.graph.spec import element_count
 from nnops.graph.traversal import post_order
 from nnops.interop.onnx.importer import limits
-from nnops.interop.rnn import HintError
+from nnops.interop.refusals import HintError
 
 Entry = Any  # a number or a scalar tensor
 Vector = Tensor | Sequence[Entry] | float  # an input, or the attribute that it was in older opsets

@@ -12,13 +12,13 @@ from numpy.typing import ArrayLike
 from nnops.errors import ArgumentError, IncompatibleWeightsError, ShapeError
 from nnops.graph import Spec, Tensor, make_constant, make_placeholder
 from nnops.graph.spec import Shape, as_array, as_shape, compatible
-from nnops.interop.onnx.graph import load
 from nnops.interop.onnx.importer import limits, operators, reading  # noqa: F401 (fills the table)
 from nnops.interop.onnx.importer.reading import Graph, Node, Value
 from nnops.interop.onnx.importer.tensors import Store, dtype_of
 from nnops.interop.onnx.importer.translation import Incomplete, Problem, Translation, Undecided
 from nnops.interop.onnx.importer.weights import Weights
-from nnops.interop.rnn import HintError
+from nnops.interop.onnx.standard import load
+from nnops.interop.refusals import HintError
 from nnops.ops import Model
 
 if TYPE_CHECKING:

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nnops.errors import IncompatibleWeightsError, import_optional
+from nnops.errors import IncompatibleWeightsError
 from nnops.graph.traversal import post_order
 from nnops.interop.onnx.importer import limits
 from nnops.interop.onnx.importer.tensors import Store
+from nnops.interop.onnx.standard import onnx_module
+from nnops.interop.refusals import refuse
 
 if TYPE_CHECKING:
     from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
@@ -92,13 +94,9 @@ def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
-def _refuse(reason: str) -> np.ndarray:
-    raise IncompatibleWeightsError(reason)
-
-
 class _Reader:
     def __init__(self, model: "ModelProto", store: Store) -> None:
-        self._onnx, self._store = import_optional("onnx", "ONNX", "onnx"), store
+        self._onnx, self._store = onnx_module(), store
         self._functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
         self._count = 0.0
 
@@ -110,7 +108,7 @@ class _Reader:
             value.load, value.is_initializer = self._store.loader(tensor), True
         for sparse in proto.sparse_initializer:
             name = sparse.values.name
-            own[name] = Value(name, load=partial(_refuse, "sparse tensors are not supported"))
+            own[name] = Value(name, load=partial(refuse, "sparse tensors are not supported"))
         self._spend(len(own) + len(proto.output))
         scope = replace(outer, values=ChainMap(own, outer.values), depth=outer.depth + 1)
         nodes = set(self._nodes(proto.node, scope, own))
@@ -227,4 +225,4 @@ def _constant(attributes: Mapping[str, Any]) -> Callable[[], np.ndarray]:
             return value
         if key in _LITERALS:
             return partial(np.array, value, _LITERALS[key])
-    return partial(_refuse, f"a Constant given by {list(attributes)} is not supported")
+    return partial(refuse, f"a Constant given by {list(attributes)} is not supported")

@@ -10,8 +10,8 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-from nnops.errors import import_optional
 from nnops.interop.onnx.importer.reading import Node
+from nnops.interop.onnx.standard import onnx_module
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -58,7 +58,7 @@ def faults(node: Node) -> Iterator[str]:
         return
     row, schema = row_for(node), _schema(node.op_type, node.opset)
     current = _schema(node.op_type, max(node.opset, OLDEST_OPSET))
-    if row is None or schema is None or schema.since_version != current.since_version:
+    if not (row and schema and current) or schema.since_version != current.since_version:
         yield f"it is not supported in opset {node.opset}; convert the model to a newer one"
         return
     for name, kind in node.attribute_types.items():
@@ -85,9 +85,9 @@ class _Schema(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _schema(op_type: str, opset: int) -> Any:
+def _schema(op_type: str, opset: int) -> _Schema | None:
     """What the standard allows of an operator, or `None` if the opset lacks it."""
-    definitions = import_optional("onnx.defs", "ONNX", "onnx")
+    definitions = onnx_module("onnx.defs")
     if not definitions.has(op_type, opset):
         return None
     schema = definitions.get_schema(op_type, opset)

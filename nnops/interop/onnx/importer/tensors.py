@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nnops.errors import IncompatibleWeightsError, import_optional
+from nnops.errors import IncompatibleWeightsError
 from nnops.graph.spec import DTYPES
 from nnops.interop.arrays import Budget
+from nnops.interop.onnx.standard import onnx_module
 from nnops.validate import MAX_RANK
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ _DTYPE_NAMES = {
 def dtype_of(code: int) -> np.dtype:
     """The dtype for one of ONNX's element types."""
     if code not in _DTYPE_NAMES:
-        names = import_optional("onnx", "ONNX", "onnx").TensorProto.DataType
+        names = onnx_module().TensorProto.DataType
         name = names.Name(code).lower() if code in names.values() else f"number {code}"
         raise IncompatibleWeightsError(f"nnops has no element type {name}")
     return DTYPES[_DTYPE_NAMES[code]]
@@ -61,7 +62,7 @@ class Store:
         else:
             self._budget.spend(tensor.name, math.prod(shape) * dtype.itemsize)
             try:
-                array = import_optional("onnx", "ONNX", "onnx").numpy_helper.to_array(tensor)
+                array = onnx_module().numpy_helper.to_array(tensor)
             except ValueError:
                 raise IncompatibleWeightsError(f"its data do not fill the shape {shape}") from None
         # Any byte but zero is true, and the engines expect a one.

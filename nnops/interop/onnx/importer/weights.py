@@ -8,16 +8,16 @@ import numpy as np
 from nnops import roles as R
 from nnops.graph import Spec, Tensor, Variable, make_constant
 from nnops.interop.onnx.importer.reading import Graph, Node, Value
+from nnops.interop.onnx.standard import REARRANGING, RECURRENT
 
 RoleType = type[R.Role]
 
-_RECURRENT = ("LSTM", "GRU", "RNN")
 _NORM = {1: R.NormScale, 2: R.NormShift}
 # By operator, the inputs that are surely weights.
 _WEIGHTS: dict[str, dict[int, RoleType]] = {
     **{name: {1: R.ConvKernel, 2: R.Bias} for name in ("Conv", "ConvTranspose")},
     **{name: {0: R.Weight, 1: R.Weight, 2: R.Bias} for name in ("Gemm", "MatMul")},
-    **{name: {1: R.Weight, 2: R.Weight, 3: R.Bias, 7: R.Weight} for name in _RECURRENT},
+    **{name: {1: R.Weight, 2: R.Weight, 3: R.Bias, 7: R.Weight} for name in RECURRENT},
     **{f"{kind}Normalization": dict(_NORM) for kind in ("Layer", "RMS", "Group", "Instance")},
     "BatchNormalization": {
         **{1: R.BatchNormScale, 2: R.BatchNormShift},
@@ -35,10 +35,6 @@ _SETTINGS = {
     **dict.fromkeys(("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"), range(2)),
     **dict.fromkeys(("Where", "Min", "Max", "Range", "Trilu"), range(3)),
     "Attention": range(3, 4),
-}
-_MOVES = {
-    *("Identity", "Cast", "CastLike", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze"),
-    *("Slice", "Split", "Concat", "Expand", "Tile"),
 }
 _MASK_MAGNITUDE = 1e4  # an additive mask holds at least this, and a learned value never does
 
@@ -73,13 +69,13 @@ class Weights:
                 # A token joined to the activations is no matrix, though a product reads the whole.
                 is_stored = all(map(_is_stored, node.inputs))
                 yield value, self._use(node.outputs[0] if is_stored and node.outputs else None)
-            elif node.op_type in _MOVES and not position:
+            elif node.op_type in REARRANGING and not position:
                 yield from ((value, self._use(output)) for output in node.outputs)
             elif role := _WEIGHTS.get(node.op_type, {}).get(position):
                 yield value, _Use(_SURE, role)
             elif position in _SETTINGS.get(node.op_type, ()):
                 yield value, _Use(_SETTING, None)
-            elif node.op_type in _RECURRENT and position in (5, 6):
+            elif node.op_type in RECURRENT and position in (5, 6):
                 yield value, _Use(_LIKELY, R.InitialState)
             elif node.op_type == "Gather" and not position:
                 yield value, _Use(_LIKELY, R.EmbeddingWeight)
@@ -121,7 +117,7 @@ def _is_stored(value: Value | None, depth: int = 4) -> bool:
     if value is None or value.producer is None:
         return bool(value and value.load)
     inputs = value.producer.inputs
-    is_moved = depth > 0 and _made_by(value) in _MOVES and bool(inputs)
+    is_moved = depth > 0 and _made_by(value) in REARRANGING and bool(inputs)
     return is_moved and _is_stored(inputs[0], depth - 1)
 
 

@@ -1,9 +1,8 @@
 """The RNN nodes that cuDNN's equations do not fit: a built-in cell, or else the node's own step."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +10,10 @@ from nnops import backend as K
 from nnops.graph import Tensor
 from nnops.interop.onnx.importer.operators import elementwise
 from nnops.interop.onnx.importer.operators.common import one_of
-from nnops.ops import RNN, GRUCell, LSTMCell, NNOps, SimpleCell
+from nnops.interop.onnx.standard import modes_of
+from nnops.interop.rnn import layout
+from nnops.interop.rnn.cells import cell_op
+from nnops.ops import RNN
 
 State = list[Tensor]
 
@@ -70,30 +72,18 @@ def over_cell(equations: Equations, weights: Sequence[np.ndarray | None], name: 
     """A built `RNN` with one direction's `W`, `R`, `B` and `P`."""
     W, R, B, P = weights
     assert W is not None and R is not None
-    units = R.shape[1]
-    order = {"LSTM": [0, 2, 3, 1], "GRU": [1, 0, 2], "RNN": [0]}[equations.op_type]
-
-    def reordered(array: np.ndarray) -> np.ndarray:
-        return array.reshape(len(order), units, -1)[order].reshape(array.shape).T
-
-    later = {}  # the parameters that a cell takes no initializer for
-    b = None if B is None else reordered(np.add(*np.split(B, 2)))
-    if B is not None and equations.op_type == "GRU" and equations.resets_after:
-        b, later["b_R"] = map(reordered, np.split(B, 2))
-    if P is not None:
-        later |= {f"peephole_{gate}": p for gate, p in zip("iof", np.split(P, 3), strict=True)}
-    kinds: dict[str, Callable[..., NNOps]] = {
-        "LSTM": functools.partial(LSTMCell, peepholes=P is not None),
-        "GRU": functools.partial(GRUCell, reset_after=equations.resets_after),
-        "RNN": SimpleCell,
-    }
     gate, *others = (activation.function for activation in equations.activations)
-    functions = (others[0], gate) if others else (gate,)
-    kind = kinds[equations.op_type]
-    cell = kind(units, *functions, W_init=reordered(W), R_init=reordered(R), b_init=b)
+    options: dict[str, Any] = {"activation": gate}
+    if others:
+        options = {"activation": others[0], "recurrent_activation": gate}
+    options |= {"reset_after": equations.resets_after} if equations.op_type == "GRU" else {}
+    options |= {} if P is None else {"peepholes": True}
+    mode, *_ = modes_of(equations.op_type)
+    cell = cell_op(layout("onnx", mode).decode(W, R, B), B is not None, W.dtype, **options)
     rnn = RNN(cell, return_states=True, name=name)
     rnn(K.placeholder((None, None, W.shape[1]), W.dtype))
-    K.set_value([cell.config[key] for key in later], list(later.values()))
+    if P is not None:
+        K.set_value([cell.config[f"peephole_{gate}"] for gate in "iof"], np.split(P, 3))
     return rnn
 
 

@@ -21,14 +21,14 @@ from nnops.interop.onnx.importer.operators import cells
 from nnops.interop.onnx.importer.operators.common import one_of
 from nnops.interop.onnx.importer.reading import Node
 from nnops.interop.onnx.importer.table import operator
-from nnops.interop.onnx.rnn import NODES
+from nnops.interop.onnx.standard import RECURRENT, mode_with, modes_of
 from nnops.interop.rnn import layout as layout_of
 from nnops.ops import CudnnRNN, NNOps
 
 Weights = Sequence[Tensor | None]  # W, R, B and P, each with an axis of directions
 
 
-@operator("LSTM", "GRU", "RNN", widens=True)
+@operator(*RECURRENT, widens=True)
 def _recurrence(
     x: Tensor,
     W: Tensor,
@@ -53,8 +53,7 @@ def _recurrence(
 ) -> list[Tensor]:
     ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
     reversals = ways[one_of(direction, ways, "direction")]
-    modes = {mode: names for mode, (kind, names) in NODES.items() if kind == node.op_type}
-    usual, usual_names = next(iter(modes.items()))
+    usual, usual_names = next(iter(modes_of(node.op_type).items()))
     _check_shapes(x, [W, R, B, P], len(reversals), len(GATES[usual]), hidden_size)
     count = len(usual_names) * len(reversals)
     names = [name.capitalize() for name in activations or usual_names * len(reversals)][:count]
@@ -66,7 +65,7 @@ def _recurrence(
     x = x if is_batch_major else permuted(x, [1, 0, 2])
     given = [h0, c0] if node.op_type == "LSTM" else [h0]
     states = [permuted(s, [1, 0, 2]) if s is not None and is_batch_major else s for s in given]
-    mode = next((mode for mode, own in modes.items() if names == own * len(reversals)), None)
+    mode = mode_with(node.op_type, names, len(reversals))
     weights = W, R, B, P
     size = sum(math.prod(w.shape) for w in (W, R))
     shared["copied"] = shared.get("copied", 0) + size

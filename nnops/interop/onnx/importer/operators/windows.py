@@ -100,8 +100,8 @@ def _convolved(x: Tensor, kernel: Tensor, windows: _Windows, groups: int) -> Ten
     if x.ndim <= 4:
         return K.conv(x, kernel, windows.strides, "valid", windows.dilations, groups)
     # Each tap along the first axis is a convolution over the others.
-    rest = _Windows(windows.taps[1:], windows.strides[1:], windows.dilations[1:], [])
-    rest, terms = replace(rest, pads=[(0, 0)] * len(rest.taps)), []
+    no_pads, terms = [(0, 0)] * (len(windows.taps) - 1), []
+    rest = _Windows(windows.taps[1:], windows.strides[1:], windows.dilations[1:], no_pads)
     for tap, planes in enumerate(windows.taps_along(x, 0)):
         batch, depth, *others = K.shape(planes)
         y = _convolved(K.reshape(planes, [batch * depth, *others]), kernel[tap], rest, groups)

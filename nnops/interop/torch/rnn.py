@@ -2,8 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, SupportsIndex
@@ -16,7 +15,7 @@ from nnops.interop.arrays import Arrays, from_mapping
 from nnops.interop.rnn.hints import Hints
 from nnops.interop.rnn.layouts import layout
 from nnops.interop.rnn.stack import PROJECTION, Candidate, Cell, RNNStack, refuse_extra
-from nnops.interop.rnn.torch_hooks import foreign_hooks, refuse_changing_hooks, spectral_axes
+from nnops.interop.torch.live import evaluating, foreign_hooks, refuse_changing_hooks, spectral_axes
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -72,18 +71,6 @@ def encode(stack: RNNStack) -> dict[str, np.ndarray]:
             for name, array in zip(names, (kernel, recurrent, *biases), strict=True):
                 arrays[f"{name}_l{depth}{direction}"] = array
     return arrays
-
-
-@contextmanager
-def evaluating(module: "Module") -> Iterator[None]:
-    """Take `module` out of training mode for a while."""
-    modes = {part: part.training for part in module.modules()}
-    try:
-        module.eval()
-        yield
-    finally:
-        for part, mode in modes.items():
-            part.training = mode
 
 
 def _tensors_of(path: str, arrays: Arrays) -> Arrays:

@@ -1,6 +1,7 @@
-"""The forward hooks of a live PyTorch module."""
+"""What a live PyTorch module has besides its tensors: a training mode, and forward hooks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from nnops.errors import IncompatibleWeightsError
@@ -58,3 +59,15 @@ def refuse_changing_hooks(module: "Module", input_dim: int) -> None:
         f"its forward hook {foreign_hooks(module)} {'may change' if cause else 'changes'} what it "
         "computes. Remove the hook, or pass the state_dict() for the weights alone"
     ) from cause
+
+
+@contextmanager
+def evaluating(module: "Module") -> Iterator[None]:
+    """Take `module` out of training mode for a while."""
+    modes = {part: part.training for part in module.modules()}
+    try:
+        module.eval()
+        yield
+    finally:
+        for part, mode in modes.items():
+            part.training = mode

@@ -5,32 +5,28 @@ if the module takes another size there, and the imported model then agrees with 
 """
 
 import inspect
-import io
-import logging
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnops.errors import ArgumentError, IncompatibleWeightsError, NNOpsError, import_optional
+from nnops.errors import ArgumentError, IncompatibleWeightsError, NNOpsError
 from nnops.graph.traversal import leaves, map_leaves
+from nnops.interop.comparison import largest_gap
 from nnops.interop.onnx.importer.model import Shapes, import_onnx
-from nnops.interop.rnn.stack import ConversionWarning
-from nnops.interop.rnn.torch import evaluating
-from nnops.interop.torch_values import is_users_code, value_reads
+from nnops.interop.refusals import ConversionWarning
+from nnops.interop.torch.exporters import Sample, export, is_traced
+from nnops.interop.torch.live import evaluating
+from nnops.interop.torch.values import value_reads
 from nnops.ops import Model
 
 if TYPE_CHECKING:
-    import torch
-    from onnx import ModelProto
+    from torch.nn import Module
 
-Sample = list["torch.Tensor"]
 Axes = frozenset[tuple[int, int]]  # inputs and axes whose sizes change together
-
-_LARGEST_TRIED = 2**14
 
 
 class _Trial(NamedTuple):
@@ -38,14 +34,8 @@ class _Trial(NamedTuple):
     outputs: list[np.ndarray]
 
 
-class _Export(NamedTuple):
-    proto: "ModelProto"
-    untried: dict[tuple[int, int], list[int]]  # by input and axis, sizes that it was not made for
-    branches: list[str]  # lines whose Python code saw a size, and of which one path was kept
-
-
 def import_torch(
-    module: "torch.nn.Module",
+    module: "Module",
     example: object,
     constants: Mapping[str, ArrayLike] | None = None,
     input_shapes: Shapes | None = None,
@@ -59,13 +49,13 @@ def import_torch(
             first = _trial(flat, sample)
         except Exception as error:
             raise ArgumentError(f"the module does not run on the example: {error}") from error
-        if _is_traced(flat) and (lines := value_reads(flat, sample)):
+        if is_traced(flat) and (lines := value_reads(flat, sample)):
             raise IncompatibleWeightsError(
                 f"its Python code reads values that depend on the input, at {', '.join(lines)}, "
                 "and PyTorch's exporter would keep the example's. Use tensor operations such as "
                 "torch.where, script it with torch.jit.script, or fix that input with constants="
             )
-        checks = [first, *(_other_values(flat, sample) if _is_traced(flat) else ())]
+        checks = [first, *(_other_values(flat, sample) if is_traced(flat) else ())]
         pinned = {
             (names.index(name), axis)
             for name, shape in (input_shapes or {}).items()
@@ -74,7 +64,7 @@ def import_torch(
         }
         trials = _other_sizes(flat, sample, pinned)
         while True:
-            proto, untried, branches = _exported(flat, names, sample, list(trials))
+            proto, untried, branches = export(flat, names, *_opened(sample, list(trials)))
             model = import_onnx(proto, None, input_shapes, type(module).__name__, parameters)
             is_right = all(_agrees(model, check) for check in checks)
             kept = [
@@ -111,8 +101,8 @@ def import_torch(
 
 
 def _flattened(
-    module: "torch.nn.Module", example: object, constants: Mapping[str, ArrayLike]
-) -> tuple["torch.nn.Module", list[str], Sample]:
+    module: "Module", example: object, constants: Mapping[str, ArrayLike]
+) -> tuple["Module", list[str], Sample]:
     """A module from tensors to a tuple of tensors, its inputs' names, and their examples."""
     import torch
 
@@ -156,14 +146,14 @@ def _flattened(
     return Flat(), list(inputs), [x.detach().clone() for x in inputs.values()]
 
 
-def _argument_names(module: "torch.nn.Module") -> Iterator[str]:
+def _argument_names(module: "Module") -> Iterator[str]:
     with suppress(ValueError):  # A scripted module has no signature.
         parameters = inspect.signature(module.forward).parameters.values()
         yield from (p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD)
     yield from (f"input_{i}" for i in range(1024))
 
 
-def _trial(module: "torch.nn.Module", inputs: Sample) -> _Trial:
+def _trial(module: "Module", inputs: Sample) -> _Trial:
     import torch
 
     with torch.enable_grad():  # or a Transformer takes a short cut that zeroes its padding
@@ -184,7 +174,7 @@ def _grown(sample: Sample, axes: Axes, factor: int, extra: int) -> Sample:
 
 
 def _other_sizes(
-    module: "torch.nn.Module", sample: Sample, pinned: set[tuple[int, int]]
+    module: "Module", sample: Sample, pinned: set[tuple[int, int]]
 ) -> dict[Axes, _Trial]:
     """A run at another size, for each set of axes on which the module takes one."""
     sizes = {(i, a): n for i, x in enumerate(sample) for a, n in enumerate(x.shape) if n}
@@ -200,7 +190,7 @@ def _other_sizes(
     return trials
 
 
-def _other_values(module: "torch.nn.Module", sample: Sample) -> Iterator[_Trial]:
+def _other_values(module: "Module", sample: Sample) -> Iterator[_Trial]:
     """A run that shows whether a trace has kept an input, as it does `x.data`."""
     import torch
 
@@ -214,7 +204,7 @@ def _other_values(module: "torch.nn.Module", sample: Sample) -> Iterator[_Trial]
 
 
 def _at(
-    module: "torch.nn.Module", sample: Sample, axes: Axes, sizes: dict[tuple[int, int], list[int]]
+    module: "Module", sample: Sample, axes: Axes, sizes: dict[tuple[int, int], list[int]]
 ) -> Iterator[_Trial]:
     """A run at each of the sizes given for `axes` that the module takes."""
     for size in {size for place in axes for size in sizes.get(place, ())}:
@@ -227,109 +217,12 @@ def _agrees(model: Model, trial: _Trial) -> bool:
         outputs = leaves(model(*(x.cpu().numpy() for x in trial.inputs)))
     except NNOpsError:
         return False
-    for found, wanted in zip(outputs, trial.outputs, strict=True):
-        scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1e-3)
-        tolerance = scale * (2e-2 if found.dtype == np.float16 else 1e-3)
-        if found.shape != wanted.shape or not np.allclose(found, wanted, 0, tolerance, True):
-            return False
-    return True
+    gaps = (largest_gap(*pair, floor=1e-3) for pair in zip(outputs, trial.outputs, strict=True))
+    return all(gap <= allowed for gap, allowed in gaps)
 
 
-def _is_traced(module: "torch.nn.Module") -> bool:
-    """The newer exporter unrolls a plain RNN, and cannot read a scripted module."""
-    import torch
-
-    kinds = torch.nn.RNNBase, torch.jit.ScriptModule
-    return any(isinstance(part, kinds) for part in module.modules())
-
-
-def _exported(
-    module: "torch.nn.Module", names: list[str], sample: Sample, opened: Sequence[Axes]
-) -> _Export:
-    onnx = import_optional("onnx", "Importing a PyTorch module", "onnx")
+def _opened(sample: Sample, opened: list[Axes]) -> tuple[Sample, list[set[int]]]:
+    """The sample to export on, and the axes of each input that stay open."""
     for axes in opened:  # An exporter takes a size of 1 for granted.
         sample = _grown(sample, axes, 1, int(any(sample[i].shape[a] == 1 for i, a in axes)))
-    free = [{a for axes in opened for at, a in axes if at == i} for i in range(len(sample))]
-    if not (is_traced := _is_traced(module)):
-        import_optional("onnxscript", "Importing a PyTorch module", "onnx")
-    try:
-        with _quiet():
-            export = (_by_tracing if is_traced else _by_export)(module, names, sample, free)
-    except Exception as error:
-        reason = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise IncompatibleWeightsError(f"PyTorch cannot export it to ONNX: {reason}") from error
-    del export.proto.graph.input[
-        :
-    ]  # The exporters leave out what is unused, and open what is fixed.
-    for name, x, own in zip(names, sample, free, strict=True):
-        code = onnx.helper.np_dtype_to_tensor_dtype(x.cpu().numpy().dtype)
-        shape = [None if axis in own else size for axis, size in enumerate(x.shape)]
-        export.proto.graph.input.append(onnx.helper.make_tensor_value_info(name, code, shape))
-    return export
-
-
-# Neither exporter may optimise: that would merge weights, and lose their names.
-
-
-def _by_export(module: Any, names: list[str], sample: Sample, free: list[set[int]]) -> _Export:
-    import onnx
-    import torch
-
-    opset = min(23, onnx.defs.onnx_opset_version())  # where attention is one node, which streams
-    shapes = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in free)
-    options = {"dynamo": True, "optimize": False, "verbose": False, "dynamic_shapes": (shapes,)}
-    done = torch.onnx.export(
-        module, tuple(sample), input_names=names, opset_version=opset, **options
-    )
-    return _Export(done.model_proto, _beyond_bounds(done.exported_program), [])
-
-
-def _beyond_bounds(program: Any) -> dict[tuple[int, int], list[int]]:
-    """A Python `if` on a size leaves a bound on it, which ONNX drops. These sizes lie just past."""
-    fed = program.graph_signature.user_inputs
-    examples = [node.meta["val"] for node in program.graph.nodes if node.name in fed]
-    ranges = {str(symbol): bounds for symbol, bounds in program.range_constraints.items()}
-    return {
-        (i, axis): [int(n) for n in (bounds.lower - 1, bounds.upper + 1) if 0 < n <= _LARGEST_TRIED]
-        for i, x in enumerate(examples)
-        for axis, size in enumerate(x.shape)
-        if (bounds := ranges.get(str(size))) is not None
-    }
-
-
-def _by_tracing(module: Any, names: list[str], sample: Sample, free: list[set[int]]) -> _Export:
-    import onnx
-    import torch
-
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
-            module = torch.jit.trace(module, tuple(sample), check_trace=False)
-        torch.onnx.export(
-            module,
-            tuple(sample),
-            file := io.BytesIO(),
-            dynamo=False,
-            input_names=names,
-            dynamic_axes={name: sorted(axes) for name, axes in zip(names, free, strict=True)},
-            do_constant_folding=False,
-            keep_initializers_as_inputs=True,
-        )
-    branches = (
-        f"{warning.filename}:{warning.lineno}"
-        for warning in caught
-        if "to a Python boolean" in str(warning.message) and is_users_code(warning.filename)
-    )
-    return _Export(onnx.load_from_string(file.getvalue()), {}, list(dict.fromkeys(branches)))
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporters warn of their own internals, and of sizes, which are checked here anyway."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logger.setLevel(level)
+    return sample, [{a for axes in opened for at, a in axes if at == i} for i in range(len(sample))]

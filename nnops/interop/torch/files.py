@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from nnops.errors import import_optional
-from nnops.interop.arrays import Arrays, Budget, from_mapping, holds_code
+from nnops.interop.arrays import Arrays, Budget, from_mapping
+from nnops.interop.refusals import holds_code
 
 
 class _PickledDType:

@@ -1,0 +1,1 @@
+"""PyTorch: its files, the RNNs in them, and whole live modules."""
