@@ -1,6 +1,7 @@
 """After a failed step, finding what caused it, so that every engine gives one error."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,7 @@ def explain(
 ) -> None:
     """Redo the shape rules with the real sizes, and raise the error of the first that fails.
 
+    The op that made that node is called again with those sizes, so that its own check can speak.
     If none does and `error` is about indices or lengths, it names the ops that can have met them.
     """
 
@@ -30,28 +32,38 @@ def explain(
         try:
             return node if node.primitive == "opaque" else reapplied(node, inputs)
         except ShapeError as found:
-            place = _place(order[order.index(node) :])
-            named = type(found)(f"{place}: {found}" if place else str(found))
-            if node in sure:
-                raise named from None
-            suspects.append(named)
+            failures[node] = found
             return node
 
-    sure, suspects = _sure_to_run(order), list[ShapeError]()
-    rewrite(order, sized, {x: make_placeholder(Spec(a.shape, a.dtype)) for x, a in fed.items()})
+    def named(node: Tensor) -> ShapeError:
+        found = failures[node]
+        if (origin := _origin(order[order.index(node) :])) is None:
+            return found
+        # An op's inputs need not all be in `order`, which lacks what the step does not compute.
+        inputs = rewrite(
+            post_order(origin.inputs, lambda x: () if x in new else x.inputs), sized, new
+        )
+        objection = origin.objection([inputs[x] for x in origin.inputs], training)
+        return objection or type(found)(f"{origin.place}: {found}")
+
+    failures: dict[Tensor, ShapeError] = {}
+    given = {x: make_placeholder(Spec(a.shape, a.dtype)) for x, a in fed.items()}
+    new, sure = rewrite(order, sized, given), _sure_to_run(order)
+    if certain := [node for node in failures if node in sure]:
+        raise named(certain[0]) from None
     if isinstance(error, ShapeError) and error.primitive:
-        places = [
-            _place(order[position:])
+        origins = [
+            _origin(order[position:])
             for position, node in enumerate(order)
             if _REPORTED_AS.get(node.primitive, node.primitive) == error.primitive
             and (
                 error.size is None or node.inputs[0].shape[node.attrs["axis"]] in (None, error.size)
             )
         ]
-        if places and all(places):
-            error.blame(" or ".join(dict.fromkeys(places)))
-    elif suspects and isinstance(error, ShapeError | EngineError):
-        raise suspects[0] from None
+        if origins and all(origins):
+            error.blame(" or ".join(dict.fromkeys(origin.place for origin in origins)))
+    elif failures and isinstance(error, ShapeError | EngineError):
+        raise named(next(iter(failures))) from None
 
 
 def _sure_to_run(order: Sequence[Tensor]) -> set[Tensor]:
@@ -67,12 +79,12 @@ def _sure_to_run(order: Sequence[Tensor]) -> set[Tensor]:
     return set(post_order([node for node in order if node not in read], needs))
 
 
-def _place(nodes: Sequence[Tensor]) -> str:
-    """The op that made `nodes[0]`: the first whose result depends on it and whose inputs do not."""
+def _origin(nodes: Sequence[Tensor]) -> Any:
+    """The call that made `nodes[0]`: the first whose result, but no input, depends on it."""
     affected = {nodes[0]}
     for node in nodes[1:]:
         if not affected.isdisjoint(node.inputs):
             if node.origin is not None and affected.isdisjoint(node.origin.inputs):
-                return node.origin.place
+                return node.origin
             affected.add(node)
-    return ""
+    return None

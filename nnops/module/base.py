@@ -14,6 +14,7 @@ from nnops.module import summary as summaries
 from nnops.module.op import Op, Record, place, type_name
 from nnops.module.parameters import Config, check_replaceable, is_freezable, replace_parameter
 from nnops.module.penalties import Regularizer, regularize
+from nnops.module.signature import Arguments
 from nnops.roles import Parameter, add_roles, has_roles
 
 
@@ -172,6 +173,9 @@ class NNOps(Op):
         """
         print(text := summaries.table(self))
         return summaries.Printed(text)
+
+    def _try_out(self, arguments: Arguments, training: bool) -> None:
+        calling.try_out(self, arguments, training)
 
     def _repr_html_(self) -> str:
         return summaries.html_table(self)

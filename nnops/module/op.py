@@ -105,6 +105,10 @@ class Op:
     def _from_arguments(cls, arguments: dict[str, Any]) -> Self:
         return construct(cls, arguments)
 
+    def _try_out(self, arguments: Arguments, training: bool) -> None:
+        """Not a hook: it lets the files that `calling.py` builds on make a trial call."""
+        raise NotImplementedError
+
     @property
     def is_built(self) -> bool:
         """Whether the op has been called, and so has made its parameters."""

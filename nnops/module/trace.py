@@ -4,9 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nnops.errors import ArgumentError
+from nnops.errors import ArgumentError, ShapeError
 from nnops.graph import PRIMITIVES, Spec, Tensor, Variable, apply, is_placeholder, make_placeholder
-from nnops.graph.traversal import leaves, map_leaves, map_tensors, post_order, tensors_in
+from nnops.graph.traversal import (
+    leaves,
+    map_leaves,
+    map_tensors,
+    post_order,
+    tensors_in,
+    with_tensors,
+)
 from nnops.module import structure
 from nnops.module.op import Op, place, type_name
 from nnops.module.signature import Arguments
@@ -36,6 +43,16 @@ class Origin:
     @property
     def inputs(self) -> list[Tensor]:
         return tensors_in(self.call.arguments)
+
+    def objection(self, inputs: list[Tensor], training: bool) -> ShapeError | None:
+        """What the op has against this call, given `inputs` whose sizes are known."""
+        fresh = [make_placeholder(x.spec) for x in inputs]
+        mode = training if self.call.training is None else self.call.training
+        try:
+            self.call.op._try_out(with_tensors(self.call.arguments, fresh), mode)
+        except Exception as error:  # Any other comes of the placeholders, which have no values.
+            return error if isinstance(error, ShapeError) else None
+        return None
 
 
 @dataclass(frozen=True)

@@ -281,7 +281,7 @@ class Growing(N.NNOps):
 
 def test_what_only_a_run_shows_names_the_op(engine):
     x, mask, lengths = sequences(), K.placeholder((None, None), "bool"), K.placeholder([None], int)
-    with pytest.raises(ShapeError, match=r"Growing.*carry.*\(3, 2\).*\(6, 2\)"):
+    with pytest.raises(ShapeError, match=r"Growing.*carry.*\[3, 2\].*\[6, 2\]"):
         K.function([x], Growing()(x))(X)
     rnn = N.RNN(N.SimpleCell(2), name="reader")
     with pytest.raises(ShapeError, match="reader"):

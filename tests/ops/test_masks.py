@@ -102,8 +102,12 @@ def test_a_mask_of_the_wrong_shape_names_the_op(wrong):
 def test_a_mask_of_unknown_shape_is_checked_when_it_runs(shape, engine):
     x, mask = K.placeholder((None, None, 4)), K.placeholder((None, None), "bool")
     run = K.function([x, mask], N.Dense(2, name="head")(x, step_mask=mask))
-    with pytest.raises(ShapeError, match="head"):
+    with pytest.raises(ShapeError) as caught:
         run(randn(2, 3, 4), np.ones(shape, bool))
+    assert str(caught.value) == (
+        "head (Dense) expects a step_mask of shape [batch, time], (2, 3) for an input of shape "
+        f"(2, 3, 4), got {shape}"
+    )
 
 
 def test_the_ways_to_start_a_mask():

@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from op_samples import IMAGES, X
-from support import assert_same_bits
+from support import assert_same_bits, randn
 
 import nnops
 from nnops import backend as K
@@ -180,3 +180,24 @@ def test_a_model_does_not_take_another_size_in_silence():
     model(np.ones((3, 6), "f4"))
     with pytest.warns(RuntimeWarning, match=r"expects input 0 of shape \(None, 6\), got \(1, 12\)"):
         model(np.ones((1, 12), "f4"))
+
+
+def in_a_loaded_model(x, other):
+    return N.deserialize(N.serialize(N.Model([x, other], N.GRU(2)(x, step_mask=other))))([x, other])
+
+
+@pytest.mark.parametrize(
+    "call, message",
+    [
+        (lambda x, m: N.Sequence([N.GRU(2)])(x, step_mask=m), "Sequence expects a step_mask"),
+        (lambda x, m: K.gradients(K.sum(N.GRU(2)(x, step_mask=m)), x), "GRU expects a step_mask"),
+        (in_a_loaded_model, "GRU expects a step_mask"),
+        (lambda x, m: N.Attention()(x, x, memory_mask=m), "Attention expects a memory_mask"),
+        (lambda x, tags: N.CRF(4).loss(x, tags), "CRF expects tags"),
+    ],
+)
+def test_an_op_explains_sizes_that_show_only_when_it_runs(call, message, engine):
+    x, other = K.placeholder((None, None, 4)), K.placeholder((None, None), "int64")
+    run = K.function([x, other], call(x, other))
+    with pytest.raises(nnops.ShapeError, match=rf"^{message} .*\(2, 3\).* got \(3, 2"):
+        run(randn(2, 3, 4), np.ones((3, 2), int))
