@@ -8,7 +8,7 @@ from nnops.errors import ShapeError
 from nnops.graph import Tensor
 from nnops.graph.spec import as_axes
 from nnops.module import Init, NNOps, built_in, check_init, first_input
-from nnops.ops.inputs import check_input
+from nnops.ops.inputs import check_input, with_known_sizes
 from nnops.roles import Parameter
 
 
@@ -51,9 +51,7 @@ class PReLU(NNOps):
             raise ShapeError.of_op(
                 f"has slopes of shape {self.alpha.shape} for the last axes, got shape {X.shape}"
             )
-        sizes = [size if n == 1 else n for n, size in zip(wanted, K.shape(X), strict=True)]
-        if any(n != 1 and size is None for n, size in zip(wanted, X.shape, strict=True)):
-            X = K.reshape(X, sizes)  # An unknown size must not broadcast against the slopes.
+        X = with_known_sizes(self, X, {axis: n for axis, n in enumerate(wanted) if n != 1})
         return K.where(X > 0, X, self.alpha * X)
 
     def _transpose(self) -> "PReLU":

@@ -25,7 +25,7 @@ from nnops.module import (
     regularize,
 )
 from nnops.module.mask_tracking import Mask, masks_of
-from nnops.ops.inputs import check_input
+from nnops.ops.inputs import check_input, with_known_sizes
 
 
 class _Normalization(NNOps):
@@ -71,10 +71,7 @@ class _Normalization(NNOps):
         axes, wanted = self._parameter_axes(X.ndim), self._sizes(self.input_shape)
         if not compatible(self._sizes(X.shape), wanted):
             raise ShapeError.of_op(f"expects sizes {wanted} on axes {axes}, got shape {X.shape}")
-        if self._sizes(X.shape) != wanted:  # An unknown size must not broadcast against a 1.
-            known = dict(zip(axes, wanted, strict=True))
-            X = K.reshape(X, [known.get(axis, size) for axis, size in enumerate(K.shape(X))])
-        return as_float(X)
+        return as_float(with_known_sizes(self, X, dict(zip(axes, wanted, strict=True))))
 
     def _spread(self, name: str, X: Tensor) -> Tensor:
         """A parameter, with new axes where it must broadcast against `X`."""

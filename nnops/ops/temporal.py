@@ -6,6 +6,7 @@ from typing import Any
 from nnops import backend as K
 from nnops import validate
 from nnops.backend.rnn import reverse_real
+from nnops.backend.shapes import with_sizes
 from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph import Tensor, as_tensor
 from nnops.graph.spec import compatible
@@ -46,8 +47,12 @@ class TimeDistributed(Container):
         def folded(x: Tensor, what: str = "an input") -> Tensor:
             if x.ndim < 2 or not compatible(x.shape[:2], first.shape[:2]):
                 raise ShapeError.of_op(
-                    f"expects {what} that starts with [batch, time], got {x.shape}"
+                    f"expects {what} that starts with [batch, time], {first.shape[:2]}, "
+                    f"got {x.shape}"
                 )
+            # A subclass goes without this check, since it must trace as its files do.
+            if is_built_in(self) and x.sizes[:2] != first.sizes[:2]:
+                x = with_sizes(x, dict(enumerate(K.shape(first)[:2])))
             batch, time, *rest = K.shape(x)
             return K.reshape(x, (batch * time, *rest))
 

@@ -194,6 +194,16 @@ def in_a_loaded_model(x, other):
         (in_a_loaded_model, "GRU expects a step_mask"),
         (lambda x, m: N.Attention()(x, x, memory_mask=m), "Attention expects a memory_mask"),
         (lambda x, tags: N.CRF(4).loss(x, tags), "CRF expects tags"),
+        (
+            lambda x, n: N.TimeDistributed(N.GRU(2))(x[..., None], inner_lengths=n),
+            "TimeDistributed expects inner_lengths",
+        ),
+        (
+            lambda x, y: N.TimeDistributed(N.Parallel([K.linear, K.linear]))(
+                [x, y[..., None] * 1.0]
+            ),
+            "TimeDistributed expects an input",
+        ),
     ],
 )
 def test_an_op_explains_sizes_that_show_only_when_it_runs(call, message, engine):
@@ -201,3 +211,15 @@ def test_an_op_explains_sizes_that_show_only_when_it_runs(call, message, engine)
     run = K.function([x, other], call(x, other))
     with pytest.raises(nnops.ShapeError, match=rf"^{message} .*\(2, 3\).* got \(3, 2"):
         run(randn(2, 3, 4), np.ones((3, 2), int))
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: N.LayerNorm((1, 2)), lambda: N.BatchNorm(0), lambda: N.PReLU(shared_axes=())]
+)
+def test_two_unknown_sizes_cannot_make_up_for_each_other(make, engine):
+    op, x, fitting = make(), K.placeholder((None, None, None)), randn(2, 3, 4)
+    expected = op(fitting)
+    run = K.function(x, op(x))
+    np.testing.assert_allclose(run(fitting), expected, rtol=1e-5, atol=1e-6)
+    with pytest.raises(nnops.ShapeError, match=rf"^{op.name} .*\(3, 4\).* got shape \(2, 4, 3\)"):
+        run(randn(2, 4, 3))
