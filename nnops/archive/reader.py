@@ -31,7 +31,7 @@ from nnops.roles import RandomState, Role, Weight
 Initial = int | float | initializers.Initializer | None
 
 
-def check_requirements(manifest: dict[str, Any]) -> None:
+def _check_requirements(manifest: dict[str, Any]) -> None:
     """Refuse a file that asks for something that this release does not know."""
     entries = (*BUILT_IN.values(), *OPTIMIZERS.values())
     known = manifests.FEATURES.union(*(entry.features(entry.added) for entry in entries))
@@ -112,7 +112,7 @@ class Reader:
 
     def _structure(self, with_witness: bool, with_training: bool) -> Saved:
         manifest = self._source.manifest
-        check_requirements(manifest)
+        _check_requirements(manifest)
         if holds_pickle(manifest):
             self._check_pickle(manifest["python"])
         kinds = {

@@ -213,9 +213,8 @@ def followed(mask: Mask, node: Tensor, position: int, may_mix: bool = True) -> M
                 mask, real=K.broadcast_to(mask.real, [K.shape(node)[at] for at in found])
             )
         return _placed(mask, found)
-    makes_steps = (
-        name == "matmul" and not position and source.inputs[1].ndim == 2
-    )  # as a Dense does
+    # A Dense over the time axis does not sum it up: it makes new steps.
+    makes_steps = name == "matmul" and not position and source.inputs[1].ndim == 2
     if (name in _REDUCING + _RECURRING and not makes_steps) or _picks_one(node, x, mask.axes):
         return None
     sizes = None if _reorders(source) else tuple(x.sizes[i] for i in mask.axes)

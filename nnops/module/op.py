@@ -43,8 +43,7 @@ class Record:
     serial: int = field(default_factory=next_serial)
 
     def __getstate__(self) -> dict[str, Any]:
-        caches: dict[str, Any] = {"compiled": [], "past_calls": {}}
-        caches["has_warned"] = False
+        caches: dict[str, Any] = {"compiled": [], "past_calls": {}, "has_warned": False}
         return vars(self) | caches | {"activity": None, "transposed": None, "serial": -1}
 
 

@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -21,6 +21,7 @@ from nnops.roles import Role, Roles, add_roles, as_roles, has_roles
 from nnops.validate import is_integer
 
 Init = ArrayLike | Tensor | Callable[..., Any] | Sequence[Any]
+Given = TypeVar("Given", bound=Init | None)
 
 
 class Config(Mapping[str, Tensor]):
@@ -89,7 +90,7 @@ class Config(Mapping[str, Tensor]):
         return _register(op, name, parameter)
 
 
-def check_init(value: Any, what: str, optional: bool = False) -> Any:
+def check_init(value: Given, what: str, optional: bool = False) -> Given:
     """Something that `create_params` takes. Its shape is checked when the op is built."""
     is_data = isinstance(value, numbers.Real | list | tuple | Tensor) or hasattr(value, "__array__")
     if isinstance(value, str):
@@ -123,7 +124,7 @@ def create_state(op: Op, name: str, spec: Spec, role: type[Role]) -> Tensor:
     return _register(op, name, state)
 
 
-def replace_parameter(op: Op, name: str, value: Any) -> None:
+def replace_parameter(op: Op, name: str, value: object) -> None:
     """`op.<name> = value`. A variable with no role takes those of the one that it replaces."""
     if not isinstance(value, Tensor):  # The op would use it, but no file or optimizer would see it.
         raise DTypeError(

@@ -63,7 +63,9 @@ class _Attending(NNOps):
             )
 
 
-def _memory(X: Tensor, memory: Any, step_mask: Any, memory_mask: Any) -> tuple[Tensor, Any]:
+def _memory(
+    X: Tensor, memory: Any, step_mask: Tensor | None, memory_mask: Any
+) -> tuple[Tensor, Tensor | None]:
     """What `X` attends to, with zeros for its padding, and the `[B, T]` mask of that or `None`."""
     is_own = memory is None
     memory = X if is_own else as_tensor(memory, X.dtype)
@@ -94,13 +96,29 @@ def _with_steps(X: Tensor) -> Tensor:
 
 
 class _MultiHead(_Attending):
-    def _configure_heads(
-        self, num_heads: int, head_size: int | None, causal: bool, dropout: float, seed: int | None
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int | None = None,
+        causal: bool = False,
+        dropout: float = 0.0,
+        name: str | None = None,
+        *,
+        memory_features: int | None = None,
+        W_init: Init = K.initializers.glorot_uniform,
+        b_init: Init | None = 0.0,
+        seed: int | None = None,
+        W_regularizer: Regularizer = None,
+        b_regularizer: Regularizer = None,
+        activity_regularizer: Regularizer = None,
     ) -> None:
+        super().__init__(name)
+        regularize(self, W=W_regularizer, b=b_regularizer, activity=activity_regularizer)
         self.num_heads = validate.positive(num_heads, "num_heads")
         self.head_size = _optional_size(head_size, "head_size")
         self.causal = validate.flag(causal, "causal")
         self.dropout, self.seed = validate.dropout_level(dropout), validate.seed(seed)
+        self._configure(memory_features, W_init, b_init)
 
     def _initialize(self) -> None:
         features = input_features(self)
@@ -154,29 +172,12 @@ class MultiHeadAttention(_MultiHead):
         memory_features: The memory's width. `None` takes it from the first call.
     """
 
-    def __init__(
-        self,
-        num_heads: int,
-        head_size: int | None = None,
-        causal: bool = False,
-        dropout: float = 0.0,
-        name: str | None = None,
-        *,
-        memory_features: int | None = None,
-        W_init: Init = K.initializers.glorot_uniform,
-        b_init: Init | None = 0.0,
-        seed: int | None = None,
-        W_regularizer: Regularizer = None,
-        b_regularizer: Regularizer = None,
-        activity_regularizer: Regularizer = None,
-    ) -> None:
-        super().__init__(name)
-        regularize(self, W=W_regularizer, b=b_regularizer, activity=activity_regularizer)
-        self._configure_heads(num_heads, head_size, causal, dropout, seed)
-        self._configure(memory_features, W_init, b_init)
-
     def _apply(
-        self, X: Tensor, memory: Any = None, step_mask: Any = None, memory_mask: Any = None
+        self,
+        X: Tensor,
+        memory: Any = None,
+        step_mask: Tensor | None = None,
+        memory_mask: Any = None,
     ) -> Tensor:
         check_input(X, 3 if memory is None else None, self.W_query.shape[0])
         queries = _with_steps(X)
@@ -223,10 +224,9 @@ class TransformerBlock(_MultiHead):
         b_regularizer: Regularizer = None,
         activity_regularizer: Regularizer = None,
     ) -> None:
-        super().__init__(name)
+        heads = (num_heads, head_size, causal, dropout)
+        super().__init__(*heads, name, W_init=W_init, b_init=b_init, seed=seed)
         regularize(self, W=W_regularizer, b=b_regularizer, activity=activity_regularizer)
-        self._configure_heads(num_heads, head_size, causal, dropout, seed)
-        self._configure(None, W_init, b_init)
         self.hidden_units = validate.positive(hidden_units, "hidden_units")
         self.activation = as_activation(activation)
         self.norm_first = validate.flag(norm_first, "norm_first")
@@ -246,7 +246,7 @@ class TransformerBlock(_MultiHead):
         deviation = K.sqrt(K.mean(centred * centred, -1, keepdims=True) + self.epsilon)
         return centred / deviation * self.config[f"gamma_{part}"] + self.config[f"beta_{part}"]
 
-    def _apply(self, X: Tensor, step_mask: Any = None) -> Tensor:
+    def _apply(self, X: Tensor, step_mask: Tensor | None = None) -> Tensor:
         check_input(X, 3, self.W_query.shape[0])
 
         def network(x: Tensor) -> Tensor:
@@ -309,7 +309,11 @@ class Attention(_Attending):
         self._create("key", features, self.W_query.shape[1], has_bias=False)
 
     def _apply(
-        self, X: Tensor, memory: Any = None, step_mask: Any = None, memory_mask: Any = None
+        self,
+        X: Tensor,
+        memory: Any = None,
+        step_mask: Tensor | None = None,
+        memory_mask: Any = None,
     ) -> Tensor:
         features = self.W_query.shape[0] if self.score == "additive" else None
         check_input(X, 3 if memory is None else None, features)
@@ -369,7 +373,7 @@ class PositionalEncoding(NNOps):
             shape = self.max_steps, input_features(self, 3)
             self.config.create_params(self.W_init, shape, "W", roles=roles.EmbeddingWeight)
 
-    def _apply(self, X: Tensor, step_mask: Any = None) -> Tensor:
+    def _apply(self, X: Tensor, step_mask: Tensor | None = None) -> Tensor:
         check_input(X, 3, self.W.shape[1] if self.max_steps else None)
         X, steps = as_float(X), K.arange(K.shape(X)[1])
         positions = steps if step_mask is None else K.maximum(K.cumsum(step_mask, 1) - 1, 0)

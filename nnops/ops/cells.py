@@ -12,6 +12,7 @@ from nnops.module import (
     Activation,
     Init,
     NNOps,
+    OpLike,
     Regularizer,
     as_activation,
     built_in,
@@ -20,7 +21,7 @@ from nnops.module import (
 )
 from nnops.module.state import own_stream
 from nnops.ops.inputs import check_input, input_features
-from nnops.roles import Bias, NormScale, NormShift, Weight
+from nnops.roles import Bias, NormScale, NormShift, Role, Weight
 
 _EPSILON = 1e-5
 _HARD_SIGMOIDS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -29,11 +30,11 @@ _HARD_SIGMOIDS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def _as_activation(value: Activation) -> Any:
+def _as_activation(value: Activation) -> OpLike:
     return value if isinstance(value, str) and value in _HARD_SIGMOIDS else as_activation(value)
 
 
-def _activated(function: Any, x: Tensor) -> Tensor:
+def _activated(function: OpLike, x: Tensor) -> Tensor:
     return (_HARD_SIGMOIDS[function] if isinstance(function, str) else function)(x)
 
 
@@ -42,23 +43,34 @@ class _Cell(NNOps):
 
     _gates: int
 
-    def _configure(
+    def __init__(
         self,
         num_units: int,
-        activations: tuple[Activation, Activation],
-        recurrent_dropout: float,
-        layer_norm: bool,
-        inits: tuple[Init, Init, Init | None],
+        activation: Activation = "tanh",
+        recurrent_activation: Activation = "sigmoid",
+        recurrent_dropout: float = 0.0,
+        layer_norm: bool = False,
+        W_init: Init = K.initializers.glorot_uniform,
+        R_init: Init = K.initializers.orthogonal,
+        b_init: Init | None = 0.0,
+        name: str | None = None,
+        *,
+        W_regularizer: Regularizer = None,
+        R_regularizer: Regularizer = None,
+        b_regularizer: Regularizer = None,
     ) -> None:
+        super().__init__(name)
+        regularize(self, W=W_regularizer, R=R_regularizer, b=b_regularizer)
         self.num_units = validate.positive(num_units, "num_units")
-        self.activation, self.recurrent_activation = map(_as_activation, activations)
+        self.activation = _as_activation(activation)
+        self.recurrent_activation = _as_activation(recurrent_activation)
         self.recurrent_dropout = validate.dropout_level(recurrent_dropout)
         self.layer_norm = validate.flag(layer_norm, "layer_norm")
-        self.W_init, self.R_init = check_init(inits[0], "W_init"), check_init(inits[1], "R_init")
-        self.b_init = check_init(inits[2], "b_init", optional=True)
+        self.W_init, self.R_init = check_init(W_init, "W_init"), check_init(R_init, "R_init")
+        self.b_init = check_init(b_init, "b_init", optional=True)
 
     @property
-    def state_size(self) -> Any:
+    def state_size(self) -> int | tuple[int, int]:
         """The width of `h`, which is `num_units`."""
         return self.num_units
 
@@ -73,7 +85,7 @@ class _Cell(NNOps):
         if self.recurrent_dropout:
             own_stream(self)
 
-    def _create_gates(self, init: Init, name: str, role: Any, *rows: int) -> None:
+    def _create_gates(self, init: Init, name: str, role: type[Role], *rows: int) -> None:
         """An array is the whole parameter. Anything else makes each gate's part of it."""
         parts = 1 if getattr(init, "ndim", 0) else self._gates
         shape = (*rows, self._gates * self.num_units // parts)
@@ -89,10 +101,8 @@ class _Cell(NNOps):
         product = h @ self.R[:, columns]
         return _normalized(product, self.gamma_R[columns]) if self.layer_norm else product
 
-    def _dropped(self, h: Tensor, recurrent_mask: Tensor | None) -> Tensor:
-        return (
-            K.dropout(h, self.recurrent_dropout) if recurrent_mask is None else h * recurrent_mask
-        )
+    def _dropped(self, h: Tensor, mask: Tensor | None) -> Tensor:
+        return K.dropout(h, self.recurrent_dropout) if mask is None else h * mask
 
     def _checked(self, X: Tensor, state: Any, width: int) -> Tensor:
         state = as_tensor(state, self.W.dtype)
@@ -154,10 +164,9 @@ class LSTMCell(_Cell):
         R_regularizer: Regularizer = None,
         b_regularizer: Regularizer = None,
     ) -> None:
-        super().__init__(name)
+        shared = (num_units, activation, recurrent_activation, recurrent_dropout, layer_norm)
+        super().__init__(*shared, W_init, R_init, b_init, name)
         regularize(self, W=W_regularizer, R=R_regularizer, b=b_regularizer)
-        activations, inits = (activation, recurrent_activation), (W_init, R_init, b_init)
-        self._configure(num_units, activations, recurrent_dropout, layer_norm, inits)
         self.peepholes = validate.flag(peepholes, "peepholes")
         self.projection = (
             None if projection is None else validate.positive(projection, "projection")
@@ -187,12 +196,10 @@ class LSTMCell(_Cell):
             raise ArgumentError.of_op("expects its state as a pair, (h, c)")
         from_input = self._from_input(X)
         h, c = (self._checked(X, *pair) for pair in zip(state, self.state_size, strict=True))
-        i, f, candidate, o = self._split(
-            from_input + self._from_state(self._dropped(h, recurrent_mask))
-        )
-        c = self._gate(f, "f", c) * c + self._gate(i, "i", c) * _activated(
-            self.activation, candidate
-        )
+        from_state = self._from_state(self._dropped(h, recurrent_mask))
+        i, f, candidate, o = self._split(from_input + from_state)
+        kept = self._gate(f, "f", c) * c
+        c = kept + self._gate(i, "i", c) * _activated(self.activation, candidate)
         c = c if self.cell_clip is None else K.clip(c, -self.cell_clip, self.cell_clip)
         shown = _normalized(c, self.gamma_c) + self.beta_c if self.layer_norm else c
         h = self._gate(o, "o", c) * _activated(self.activation, shown)
@@ -240,10 +247,9 @@ class GRUCell(_Cell):
         R_regularizer: Regularizer = None,
         b_regularizer: Regularizer = None,
     ) -> None:
-        super().__init__(name)
+        shared = (num_units, activation, recurrent_activation, recurrent_dropout, layer_norm)
+        super().__init__(*shared, W_init, R_init, b_init, name)
         regularize(self, W=W_regularizer, R=R_regularizer, b=b_regularizer)
-        activations, inits = (activation, recurrent_activation), (W_init, R_init, b_init)
-        self._configure(num_units, activations, recurrent_dropout, layer_norm, inits)
         self.reset_after = validate.flag(reset_after, "reset_after")
 
     def _initialize(self) -> None:
@@ -282,27 +288,6 @@ class SimpleCell(_Cell):
     """
 
     _gates = 1
-
-    def __init__(
-        self,
-        num_units: int,
-        activation: Activation = "tanh",
-        recurrent_activation: Activation = "sigmoid",
-        recurrent_dropout: float = 0.0,
-        layer_norm: bool = False,
-        W_init: Init = K.initializers.glorot_uniform,
-        R_init: Init = K.initializers.orthogonal,
-        b_init: Init | None = 0.0,
-        name: str | None = None,
-        *,
-        W_regularizer: Regularizer = None,
-        R_regularizer: Regularizer = None,
-        b_regularizer: Regularizer = None,
-    ) -> None:
-        super().__init__(name)
-        regularize(self, W=W_regularizer, R=R_regularizer, b=b_regularizer)
-        activations, inits = (activation, recurrent_activation), (W_init, R_init, b_init)
-        self._configure(num_units, activations, recurrent_dropout, layer_norm, inits)
 
     def _apply(self, X: Tensor, state: Any, recurrent_mask: Tensor | None = None) -> Any:
         from_input = self._from_input(X)

@@ -11,15 +11,7 @@ from nnops.errors import DTypeError, ShapeError
 from nnops.graph import Tensor, as_tensor
 from nnops.graph.compose import checked
 from nnops.graph.spec import compatible
-from nnops.module import (
-    Init,
-    NNOps,
-    Regularizer,
-    built_in,
-    check_init,
-    first_input,
-    regularize,
-)
+from nnops.module import Init, NNOps, Regularizer, built_in, check_init, first_input, regularize
 from nnops.roles import Bias, Weight
 
 _FORBIDDEN = -1e30  # stands for a score of -inf, whose differences would be NaN
@@ -73,7 +65,7 @@ class CRF(NNOps):
         scores = K.reshape(scores, (*K.shape(scores)[:2], self.num_tags))
         return _finite(scores), _finite(self.transitions), _finite(self.start), _finite(self.end)
 
-    def _apply(self, X: Tensor, step_mask: Any = None, tags: Any = None) -> Tensor:
+    def _apply(self, X: Tensor, step_mask: Tensor | None = None, tags: Any = None) -> Tensor:
         terms = self._terms(X)
         if tags is None:
             return _best_paths(*terms, step_mask)
@@ -153,9 +145,8 @@ def _negative_log_likelihoods(
         step, first, [scores, tags], step_mask=real
     )
     moves = K.flatten(K.concatenate([transitions, start[None]]))  # "Tag" `count` is the start.
-    own = K.sum(scores * K.one_hot(tags, count, scores.dtype), 2) + lookup(
-        moves, previous * count + tags
-    )
+    emitted = K.sum(scores * K.one_hot(tags, count, scores.dtype), 2)
+    own = emitted + lookup(moves, previous * count + tags)
     steps = shifts - own if real is None else K.where(real, shifts - own, 0)
     ending = K.logsumexp(totals + end, 1) - lookup(K.pad(end, (0, 1)), last)
     losses = K.sum(steps, 1) + K.where(has_begun[:, 0], ending, 0)

@@ -110,9 +110,8 @@ def pooled(
         cells, widths = starts[:, None] + K.arange(span), [(0, 0), (before, span)]
         x = K.take(K.pad(x, widths + [(0, 0)] * (x.ndim - 2)), cells, axis=1)
         y = _real_average(x, K.take(K.pad(mask, widths), cells, axis=1), window, strides)
-    return y, real & (
-        K.pool(K.cast(mask, "float32")[..., None], span, stride, "same")[:, :-1, 0] > 0
-    )
+    is_seen = K.pool(K.cast(mask, "float32")[..., None], span, stride, "same")[:, :-1, 0] > 0
+    return y, real & is_seen
 
 
 def _pool_real(

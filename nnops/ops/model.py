@@ -31,8 +31,6 @@ class Model(NNOps):
             variables that have one, not by their positions.
     """
 
-    keys_by_name = False
-
     def __init__(
         self, inputs: Any, outputs: Any, name: str | None = None, *, keys_by_name: bool = False
     ) -> None:

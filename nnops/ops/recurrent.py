@@ -1,5 +1,6 @@
 """The recurrent op, with cuDNN's equations and weight layout on every device."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from nnops import backend as K
@@ -30,8 +31,42 @@ from nnops.roles import Bias, CarriedState, InitialState, Weight
 _MAX_LAYERS = 1024
 
 
+class Recurrent(NNOps):
+    """What the fused op and the op that runs a cell share: four options, and carried state."""
+
+    def _configure(
+        self, return_sequences: bool, return_states: bool, go_backwards: bool, stateful: bool
+    ) -> None:
+        self.return_sequences = validate.flag(return_sequences, "return_sequences")
+        self.return_states = validate.flag(return_states, "return_states")
+        self.go_backwards = validate.flag(go_backwards, "go_backwards")
+        self.stateful = validate.flag(stateful, "stateful")
+
+    @property
+    def states(self) -> list[Variable]:
+        """The variables in which a stateful op carries its states, each `[layers*dirs, B, H]`.
+
+        Their batch axis is empty before the first call and after a reset.
+        """
+        states = [self.config.get(f"carried_{name}") for name in self._state_names()]
+        return [state for state in states if isinstance(state, Variable)]
+
+    def _state_names(self) -> Sequence[str]:
+        raise NotImplementedError
+
+    def _carried(self) -> list[Variable]:
+        if not self.states:
+            raise ArgumentError.of_op(
+                "was built without carried state; pass stateful=True when making it"
+            )
+        return self.states
+
+    def _output_layout(self) -> OutputLayout:
+        return OutputLayout(states=len(self._state_names()) if self.return_states else 0)
+
+
 @built_in()
-class CudnnRNN(NNOps):
+class CudnnRNN(Recurrent):
     """A stacked LSTM, GRU or plain RNN: `[B, T, features] -> [B, T, dirs*H]`.
 
     It has cuDNN's equations and weight layout on every device. `H` is `num_units`, and `dirs` is 2
@@ -100,11 +135,8 @@ class CudnnRNN(NNOps):
         self.c0_init = check_init(c0_init, "c0_init", optional=True)
         self.skip_input = validate.flag(skip_input, "skip_input")
         self.is_bidirectional = validate.flag(is_bidirectional, "is_bidirectional")
-        self.return_states = validate.flag(return_states, "return_states")
-        self.return_sequences = validate.flag(return_sequences, "return_sequences")
-        self.go_backwards = validate.flag(go_backwards, "go_backwards")
+        self._configure(return_sequences, return_states, go_backwards, stateful)
         self.time_major = validate.flag(time_major, "time_major")
-        self.stateful = validate.flag(stateful, "stateful")
         self.dropout = validate.dropout_level(dropout)
         if self.num_layers > _MAX_LAYERS:
             raise ArgumentError(f"num_layers must be at most {_MAX_LAYERS}, got {num_layers}")
@@ -127,15 +159,6 @@ class CudnnRNN(NNOps):
         """The biases `[H]`, two for each gate, ordered as `weights` is. `b_init=None` has none."""
         names = [slot.name for slot in self._slots()[1]] if self.is_built else []
         return [self.config[name] for name in names if name in self.config]
-
-    @property
-    def states(self) -> list[Variable]:
-        """The variables in which a stateful op carries `h` and `c`, each `[layers*dirs, B, H]`.
-
-        Their batch axis is empty before the first call and after a reset.
-        """
-        states = [self.config.get(f"carried_{name}") for name in self._state_names()]
-        return [state for state in states if isinstance(state, Variable)]
 
     def _slots(self) -> tuple[list[rnn_params.Slot], list[rnn_params.Slot]]:
         sizes = (input_features(self, rank=3), self.num_units, self.num_layers, self.rnn_mode)
@@ -206,29 +229,22 @@ class CudnnRNN(NNOps):
         first = stack.initial_states(x, *chosen)
         for i, name in enumerate(self._state_names() if self.stateful else ""):
             if given[name] is None:
-                kept = apply("carry", self._carried(name), first[i], axis=1)
+                kept = apply("carry", self._carried()[i], first[i], axis=1)
                 if "carried_rows" in self.config:  # A row that was reset takes the learned state.
                     rows = apply("carry", self.carried_rows, K.ones(K.shape(x)[0], BOOL), axis=0)
                     kept = K.where(rows[:, None], kept, first[i])
                 first[i] = kept
         return first
 
-    def _carried(self, name: str) -> Tensor:
-        if f"carried_{name}" not in self.config:
-            raise ArgumentError.of_op(
-                "was built without carried state; pass stateful=True when making it"
-            )
-        return self.config[f"carried_{name}"]
-
     def _carrying(self, last: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
-        updates = list(zip(map(self._carried, self._state_names()), last, strict=True))
+        updates: list[tuple[Tensor, Tensor]] = list(zip(self._carried(), last, strict=True))
         if "carried_rows" in self.config:
             updates.append((self.carried_rows, K.ones(K.shape(last[0])[1], BOOL)))
         return updates
 
     def _output_layout(self) -> OutputLayout:
-        states = len(self._state_names()) if self.return_states else 0
-        return OutputLayout(int(self.time_major and self.return_sequences), states)
+        batch_axis = int(self.time_major and self.return_sequences)
+        return super()._output_layout()._replace(batch_axis=batch_axis)
 
 
 class _FixedMode(CudnnRNN):

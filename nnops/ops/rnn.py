@@ -3,26 +3,21 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from nnops import backend as K
 from nnops import validate
 from nnops.backend.control import real_steps
 from nnops.backend.rnn import reverse_real
 from nnops.errors import ArgumentError, DTypeError, ShapeError
-from nnops.graph import Spec, Tensor, Variable, apply, as_tensor
+from nnops.graph import Spec, Tensor, apply, as_tensor
 from nnops.graph.spec import compatible, floatx
 from nnops.graph.traversal import leaves, map_tensors, tensors_in, topological_order
-from nnops.module import (
-    NNOps,
-    OutputLayout,
-    Regularizer,
-    built_in,
-    first_input,
-    regularize,
-    type_name,
-)
+from nnops.module import NNOps, Regularizer, built_in, first_input, regularize, type_name
 from nnops.module.parameters import create_state
 from nnops.module.signature import Signature, signature_of
 from nnops.module.state import own_stream
+from nnops.ops.recurrent import Recurrent
 from nnops.roles import CarriedState
 
 StateSize = int | Sequence[int | Sequence[int]]
@@ -51,7 +46,7 @@ def cell_states(outputs: Sequence[Tensor]) -> list[StateEnds]:
 
 
 @built_in()
-class RNN(NNOps):
+class RNN(Recurrent):
     """Run a cell at each step of a sequence: `[B, T, ...] -> [B, T, *cell_output]`.
 
     Use it for equations that `CudnnRNN` lacks. It is called in the same way, as
@@ -91,10 +86,7 @@ class RNN(NNOps):
         if not isinstance(cell, NNOps):
             raise DTypeError(f"RNN needs an op as its cell, such as N.LSTMCell(64), got {cell!r}")
         self.cell = cell
-        self.return_sequences = validate.flag(return_sequences, "return_sequences")
-        self.return_states = validate.flag(return_states, "return_states")
-        self.go_backwards = validate.flag(go_backwards, "go_backwards")
-        self.stateful = validate.flag(stateful, "stateful")
+        self._configure(return_sequences, return_states, go_backwards, stateful)
         # These two are kept here, since a cell that is loaded without its class lacks them.
         self.state_size = _checked_size(cell, state_size)
         takes_mask = "recurrent_mask" in cell._keywords().keywords
@@ -104,30 +96,21 @@ class RNN(NNOps):
         if self.recurrent_dropout and not takes_mask:
             raise ArgumentError("recurrent_dropout needs a cell whose _apply takes recurrent_mask")
 
-    @property
-    def states(self) -> list[Variable]:
-        """The variables in which a stateful op carries its states, each `[1, B, H]`.
-
-        Their batch axis is empty before the first call and after a reset.
-        """
-        states = [self.config.get(f"carried_{name}") for name in self._state_shapes()]
-        return [state for state in states if isinstance(state, Variable)]
+    def _state_names(self) -> list[str]:
+        return list(self._state_shapes())
 
     def _state_shapes(self) -> dict[str, tuple[int, ...]]:
         sizes = self.state_size if isinstance(self.state_size, tuple) else [self.state_size]
         names = ["h", "c", *(f"s{i}" for i in range(2, len(sizes)))]
         return {k: n if isinstance(n, tuple) else (n,) for k, n in zip(names, sizes, strict=False)}
 
-    def _state_dtype(self) -> Any:
+    def _state_dtype(self) -> np.dtype:
         return dtype if (dtype := first_input(self).dtype).kind == "f" else floatx()
 
     def _keywords(self) -> Signature:
         taken, state = self.cell._keywords(), signature_of(self.cell._call_target()).positional[:1]
         passed = set(taken.keywords) - {*state, "recurrent_mask"}
         return Signature(passed.union(super()._keywords().keywords), taken.any_keyword)
-
-    def _output_layout(self) -> OutputLayout:
-        return OutputLayout(states=len(self._state_shapes()) if self.return_states else 0)
 
     def _initialize(self) -> None:
         for name, shape in self._state_shapes().items() if self.stateful else ():
@@ -231,13 +214,6 @@ class RNN(NNOps):
                 f"of 1), got {state.shape}"
             )
         return K.identity(K.broadcast_to(state, (1, K.shape(X)[0], *shape)))
-
-    def _carried(self) -> list[Variable]:
-        if not self.states:
-            raise ArgumentError.of_op(
-                "was built without carried state; pass stateful=True when making it"
-            )
-        return self.states
 
 
 def _checked_size(cell: NNOps, given: StateSize | None) -> Any:

@@ -110,9 +110,8 @@ class GlobalPool(NNOps):
         count = K.cast(K.maximum(steps * math.prod(K.shape(X)[2:-1]), 1), wide.dtype)
         y = K.sum(wide, axes) / count
         if self.mode == "stats":
-            variance = (
-                K.sum(K.where(real, K.square(wide - K.expand_dims(y, axes)), 0), axes) / count
-            )
+            squares = K.where(real, K.square(wide - K.expand_dims(y, axes)), 0)
+            variance = K.sum(squares, axes) / count
             is_flat = K.equal(variance, 0)  # where the root's gradient is infinite
             y = K.concatenate([y, K.where(is_flat, 0, K.sqrt(K.where(is_flat, 1, variance)))], -1)
         return K.cast(y, X.dtype)
