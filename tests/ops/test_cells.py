@@ -230,3 +230,12 @@ class Faulty(N.NNOps):
 def test_bad_input_names_the_op(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("shape", [(2, 3), (2, 3, 2, 2)])
+def test_a_scan_takes_lengths_for_a_sequence_of_any_rank(shape, engine):
+    x, lengths = K.placeholder(shape), K.placeholder((None,), "int32")
+    total, _ = K.scan(lambda carry, step: (carry + step, None), x[:, 0] * 0, x, lengths=lengths)
+    values = np.arange(np.prod(shape), dtype="float32").reshape(shape)
+    found = K.function([x, lengths], total)(values, [1, 3])
+    np.testing.assert_array_equal(found, [values[0, 0], values[1].sum(0)])

@@ -74,7 +74,7 @@ def rnn_gradient(
 
 def checked_lengths(lengths: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     """`lengths` are on the host. Full ones need no copy from there, so they can be captured."""
-    batch, time, _ = x.shape
+    batch, time = x.shape[:2]
     check_lengths(array := lengths.numpy(), batch, time)
     if (array.astype(np.int64) == time).all():
         return x.new_full((batch,), time, dtype=torch.int64)
