@@ -1,10 +1,11 @@
-"""Time nnops against its peers, and print Markdown tables.
+"""Time nnops against its peers, and print the tables of docs/benchmarks.md.
 
 python tools/benchmark.py                    # every suite that needs only a CPU
-python tools/benchmark.py rnn conv           # some suites
+python tools/benchmark.py rnn steps          # some suites
 python tools/benchmark.py steps --only mlp   # the rows whose label has that text
 python tools/benchmark.py rnn_training --quick --baseline ../older-checkout
-python tools/benchmark.py --chart docs/benchmarks.svg
+
+That page gives each table's method, under the same heading.
 """
 
 import argparse
@@ -19,10 +20,11 @@ from benchmarks import harness
 
 import nnops
 
-CPU_SUITES = ["rnn", "rnn_training", "steps", "engines", "encoder", "frame", "lengths", "conv"]
-CPU_SUITES += ["start", "memory", "scaling", "loop", "files", "distributed"]
-CPU_SUITES += ["cells", "ctc", "streams", "fit", "imports"]
-SUITES = [*CPU_SUITES, "gpu", "gpu_exact"]
+CPU_SUITES = [
+    *("rnn", "inference", "imports", "streams", "rnn_training", "steps", "cells", "ctc"),
+    *("fit", "distributed", "lengths", "start", "files", "memory", "scaling"),
+]
+SUITES = [*CPU_SUITES, "gpu"]
 
 
 def main() -> None:
@@ -32,10 +34,9 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", metavar="suite", help=", ".join(SUITES))
     parser.add_argument("--threads", type=int, default=nnops.settings.current().threads)
     parser.add_argument("--rounds", type=int, default=5, help="turns that each peer gets")
-    parser.add_argument("--chart", type=Path, help="also draw the main rows into this file")
     parser.add_argument("--quick", action="store_true", help="skip slow peers and some rows")
     parser.add_argument("--only", default="", metavar="TEXT", help="pick a suite's rows by label")
-    parser.add_argument("--baseline", type=Path, help="another built checkout, as one more peer")
+    parser.add_argument("--baseline", type=Path, help="another built checkout, as one more column")
     arguments = parser.parse_args()
     baseline = arguments.baseline and arguments.baseline.resolve()
     if baseline and not list(baseline.glob("nnops/kernels/_native*.so")):
@@ -48,14 +49,11 @@ def main() -> None:
         arguments.threads, arguments.rounds, arguments.quick, arguments.only, baseline
     )
     print(harness.describe_machine(options), flush=True)
-    start, tables = time.perf_counter(), []
+    start = time.perf_counter()
     for name in arguments.suites or CPU_SUITES:
         for table in importlib.import_module(f"benchmarks.{name}").run(options):
             if table.rows:
                 print(f"\n{table}", flush=True)
-                tables.append(table)
-    if arguments.chart:
-        harness.draw_chart(tables, arguments.chart)
     print(f"\nThis run took {time.perf_counter() - start:.0f} s.")
 
 

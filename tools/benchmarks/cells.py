@@ -1,6 +1,5 @@
 """Cells in a loop on the `exact` engine: a user's own, the built-in one, and the time to build."""
 
-import functools
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -9,12 +8,13 @@ import numpy as np
 
 from benchmarks import harness
 from benchmarks.harness import Call, Options, Table
+from benchmarks.rnn_training import KERAS
 from nnops import backend as K
 from nnops import nnet as N
 
 BATCH, STEPS, FEATURES, UNITS = 32, 100, 64, 128
 EPSILON = 1e-5
-KINDS = {"inference": False, "forward and backward": True}
+KINDS = {"Call": False, "Gradients": True}
 
 _rng = np.random.default_rng(0)
 X = _rng.standard_normal((BATCH, STEPS, FEATURES), np.float32)
@@ -50,21 +50,30 @@ def nnops_peer(op: N.NNOps, backward: bool, x: np.ndarray = X) -> Call:
     return lambda: run(x)[0] if backward else run(x)[0][:, 0]
 
 
-def torch_peer(backward: bool, threads: int) -> Call:
+def torch_peer(backward: bool, compiles: bool, threads: int) -> Call:
+    """A Python loop over the cell, which may be compiled."""
     import torch
+
+    from benchmarks import torch_models
 
     torch.set_num_threads(threads)
     w, r = (torch.tensor(a, requires_grad=True) for a in (W, R))
     norms = torch.nn.ModuleList(torch.nn.LayerNorm(n * UNITS, EPSILON) for n in (4, 4, 1))
 
+    def cell(from_input: Any, h: Any, c: Any) -> Any:
+        i, f, g, o = (from_input + norms[1](h @ r)).chunk(4, 1)
+        c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+        return o.sigmoid() * norms[2](c).tanh(), c
+
+    step = torch_models.compiled(cell) if compiles else cell
+
     def run() -> Any:
-        h = c = torch.zeros(BATCH, UNITS)
+        h, c = (torch.zeros(BATCH, UNITS, requires_grad=backward) for _ in range(2))
         ys = []
         with torch.set_grad_enabled(backward):
             for from_input in norms[0](torch.from_numpy(X) @ w).unbind(1):
-                i, f, g, o = (from_input + norms[1](h @ r)).chunk(4, 1)
-                c = f.sigmoid() * c + i.sigmoid() * g.tanh()
-                ys.append(h := o.sigmoid() * norms[2](c).tanh())
+                h, c = step(from_input, h, c)
+                ys.append(h)
             y = torch.stack(ys, 1)
             if not backward:
                 return y[:, 0].numpy()
@@ -109,44 +118,44 @@ def keras_peer(backward: bool, xla: bool, threads: int) -> Call:
 
 
 def own_cell(options: Options) -> Table:
-    table = Table("A user's layer-norm LSTM cell", [])
-    table.note = f"(batch, time, input, units) is {(BATCH, STEPS, FEATURES, UNITS)}."
+    table = Table("How fast is a cell that you write?", "Work, ms")
     for label, backward in KINDS.items():
         peers = {
-            "nnops": nnops_peer(N.RNN(NormLSTMCell()), backward),
-            "PyTorch loop": torch_peer(backward, options.threads),
+            "`exact`": nnops_peer(N.RNN(NormLSTMCell()), backward),
+            "eager PyTorch": torch_peer(backward, False, options.threads),
         }
-        for name, xla in {} if options.quick else {"Keras graph": False, "Keras XLA": True}.items():
-            peers[name] = keras_peer(backward, xla, options.threads)
+        if not options.quick:
+            peers["compiled PyTorch"] = torch_peer(backward, True, options.threads)
+            peers |= {
+                name: keras_peer(backward, xla, options.threads) for name, xla in KERAS.items()
+            }
         harness.check_agreement(peers, atol=1e-3)
-        table.compare(label, harness.take_turns(peers, options.rounds))
+        table.compare(label, harness.take_turns(peers, 2 * options.rounds))
     return table
 
 
 def built_in_cell(options: Options) -> Table:
-    table = Table("The LSTM cell against the fused op", ["ms", "cell", "fused", "cell over fused"])
+    table = Table("How much slower is a cell than a fused RNN?", "Work")
     for label, backward in KINDS.items():
         ops = {"cell": N.RNN(N.LSTMCell(UNITS)), "fused": N.LSTM(UNITS)}
         peers = {name: nnops_peer(op, backward) for name, op in ops.items()}
-        cell, fused = harness.take_turns(peers, options.rounds).values()
-        table.add(label, harness.ms(cell), harness.ms(fused), harness.factor(cell / fused))
+        cell, fused = harness.take_turns(peers, 2 * options.rounds).values()
+        table.add(label, {"Time of `N.RNN(N.LSTMCell(128))`": f"{cell / fused:.2f}x `N.LSTM`'s"})
     return table
 
 
 def building(options: Options) -> Table:
-    table = Table("Building a user's cell", ["steps", "build and first step, ms", "next step, ms"])
-    table.note = "Forward and backward, for one row."
-
-    def seconds(call: Call) -> tuple[Any, float]:
-        start = time.perf_counter()
-        return call(), time.perf_counter() - start
-
+    table = Table("How long does a cell take to compile?", "Time steps")
     for steps in 50, 5000:
         x, samples = np.resize(X, (1, steps, FEATURES)), []
         for _ in range(options.rounds):
-            step, built = seconds(functools.partial(nnops_peer, N.RNN(NormLSTMCell()), True, x))
-            samples.append((built + seconds(step)[1], seconds(step)[1]))
-        table.add(f"{steps:,}", *map(harness.ms, np.median(samples, axis=0)))
+            start = time.perf_counter()
+            (step := nnops_peer(N.RNN(NormLSTMCell()), True, x))()
+            samples.append((time.perf_counter() - start, harness.seconds(step)))
+        first, later = map(harness.ms, np.median(samples, axis=0))
+        table.add(
+            f"{steps:,}", {"Building and the first run, ms": first, "The next run, ms": later}
+        )
     return table
 
 

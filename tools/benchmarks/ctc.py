@@ -18,7 +18,7 @@ class Problem(NamedTuple):
 
     @property
     def label(self) -> str:
-        return str(tuple(self))
+        return f"CTC {tuple(self)}"
 
 
 PROBLEMS = [
@@ -52,18 +52,14 @@ def _peers(problem: Problem) -> Peers:
         losses = torch.nn.functional.ctc_loss(logs, labels, logit_lengths, label_lengths, 0, "none")
         return torch.autograd.grad(losses.mean(), logits)[0].numpy()
 
-    return {"nnops": lambda: step(*arrays)[1], "PyTorch": theirs}
+    return {"`exact`": lambda: step(*arrays)[1], "PyTorch": theirs}
 
 
 def run(options: Options) -> Iterator[Table]:
     import torch
 
     torch.set_num_threads(options.threads)
-    table = Table("CTC, forward and backward", [])
-    table.note = (
-        "A row gives (batch, steps, classes, label length). Rows are from three quarters of those "
-        "lengths to all of them. Both sides start from the logits."
-    )
+    table = Table("How fast is the CTC loss?", "Loss and gradient, ms")
     for problem in options.chosen(PROBLEMS[:1] if options.quick else PROBLEMS):
         peers = _peers(problem)
         harness.check_agreement(peers, atol=2e-4)

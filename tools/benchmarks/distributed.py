@@ -9,8 +9,7 @@ import socket
 import statistics
 import subprocess
 import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ import numpy as np
 
 import nnops
 from benchmarks import harness
+from benchmarks.harness import Table, seconds
 from nnops import backend as K
 from nnops import nnet as N
 from nnops.training import Cluster, join_cluster
@@ -29,42 +29,23 @@ SHARDS, SHARD_ROWS = 8, 32
 MESSAGES = (1, 1_000_000)  # float32 values in an all-reduce
 
 
-def run(options: harness.Options) -> Iterator[harness.Table]:
+def run(options: harness.Options) -> Iterator[Table]:
     found = _launch(options.rounds)
-    table = harness.Table(
-        "Training on two workers",
-        ["global batch", "one worker, ms", "two workers, ms", "rows/s, one", "rows/s, two", "gain"],
-        note=(
-            f"An Adam step of a {LAYERS}-layer LSTM: {UNITS} units, {FEATURES} inputs, {STEPS} "
-            f"time steps, {found['parameters']:,} parameters, RNN on the {found['rnn']}. Each "
-            "worker has one thread. A step that only all-reduces takes "
-            + " and ".join(f"{harness.ms(t)} ms for {4 * n:,} bytes" for n, t in found["messages"])
-            + "."
-        ),
-    )
-    for batch, one, two in found["steps"]:
-        gain = harness.factor(one / two)
-        rates = (f"{batch / seconds:,.0f}" for seconds in (one, two))
-        table.add(str(batch), harness.ms(one), harness.ms(two), *rates, gain)
+    table = Table("What does a second worker gain?", "Step, ms")
+    shards = found["shards"]
+    rows = {f"{batch} rows on `tensorflow`": (one, two) for batch, one, two in found["steps"]}
+    label = f"{SHARDS} shards of {SHARD_ROWS} rows on `exact`"
+    for name, (one, two) in {**rows, label: (shards["alone"], shards["together"])}.items():
+        table.compare(name, {"two workers": two, "one worker": one})
     yield table
-    yield _shards_table(**found["shards"])
 
-
-def _shards_table(whole: float, alone: float, together: float) -> harness.Table:
-    table = harness.Table(
-        "Shards on the exact engine",
-        ["step", "ms", "against", "its ms", "result"],
-        note=(
-            f"The same model, on batches of {SHARDS * SHARD_ROWS} rows. Each process has one "
-            "thread. One process and two workers end on the same bits."
-        ),
-    )
-    cost, gain = f"{alone / whole - 1:+.0%} time", f"{harness.factor(alone / together)} speed"
-    shards = f"{SHARDS} shards of {SHARD_ROWS} rows"
-    none, one, two = map(harness.ms, (whole, alone, together))
-    table.add(f"{shards}, one process", one, "no shards", none, cost)
-    table.add(f"{shards}, two workers", two, "one process", one, gain)
-    return table
+    table = Table("What do shards and messages cost?", "Work")
+    added = shards["alone"] / shards["whole"] - 1
+    table.add(f"{label}, in one process", {"Time": f"{added:+.0%} over the same step unsharded"})
+    for count, duration in found["messages"]:
+        label = f"A step that only all-reduces {4 * count:,} bytes"
+        table.add(label, {"Time": f"{harness.ms(duration)} ms"})
+    yield table
 
 
 def _launch(rounds: int) -> dict[str, Any]:
@@ -89,26 +70,19 @@ def _launch(rounds: int) -> dict[str, Any]:
     return json.loads(reports[0])
 
 
-def _seconds(call: Callable[..., Any], *arguments: Any) -> float:
-    start = time.perf_counter()
-    call(*arguments)
-    return time.perf_counter() - start
-
-
-def _training_step(engine: str | None = None) -> tuple[Any, int]:
+def _training_step(engine: str) -> K.Function:
     nnops.configure(seed=1)
     x, y = K.placeholder((None, STEPS, FEATURES)), K.placeholder((None,), "int64")
     model = N.Sequence([N.LSTM(UNITS, num_layers=LAYERS, return_sequences=False), N.Dense(CLASSES)])
     loss = K.losses.sparse_softmax_cross_entropy(y, model(x))
     updates = K.optimizers.Adam(clipnorm=1.0).minimize(loss)
-    step = K.function([x, y], loss, updates, training=True, engine=engine)
-    return step, sum(K.get_value(parameter).size for parameter in model.parameters)
+    return K.function([x, y], loss, updates, training=True, engine=engine)
 
 
 def _time_message(cluster: Cluster, count: int) -> float:
     x, spread = K.placeholder((None, 1)), K.variable(np.ones(count))
     step = cluster.function(K.function([x], K.max(K.sum(x * spread, axis=0))))
-    return statistics.median(_seconds(step, np.ones((cluster.size, 1))) for _ in range(30))
+    return statistics.median(seconds(step, np.ones((cluster.size, 1))) for _ in range(30))
 
 
 def _batch(rows: int) -> tuple[np.ndarray, np.ndarray]:
@@ -119,38 +93,36 @@ def _batch(rows: int) -> tuple[np.ndarray, np.ndarray]:
 def _time_shards(cluster: Cluster, rounds: int) -> dict[str, float]:
     data = _batch(SHARDS * SHARD_ROWS)
     steps = {
-        "whole": _training_step("exact")[0],
-        "alone": Cluster().function(_training_step("exact")[0], SHARDS),
-        "together": cluster.function(_training_step("exact")[0], SHARDS),
+        "whole": _training_step("exact"),
+        "alone": Cluster().function(_training_step("exact"), SHARDS),
+        "together": cluster.function(_training_step("exact"), SHARDS),
     }
     own = steps if cluster.is_chief else {"together": steps["together"]}
     times: dict[str, list[float]] = {name: [] for name in own}
     for _ in range(rounds + 1):
         for name, step in own.items():
-            times[name].append(_seconds(step, *data))
+            times[name].append(seconds(step, *data))
     if cluster.is_chief:
         variables = (steps[name].program().variables for name in ("alone", "together"))
         for one, two in zip(*variables, strict=True):
             np.testing.assert_array_equal(K.get_value(one), K.get_value(two))
-    return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+    return {name: statistics.median(each[1:]) for name, each in times.items()}
 
 
 def _work(rounds: int) -> dict[str, Any]:
     nnops.configure(threads=1)
     cluster = join_cluster()
-    (alone, parameters), together = _training_step(), cluster.function(_training_step()[0])
+    alone, together = _training_step("tensorflow"), cluster.function(_training_step("tensorflow"))
     steps = []
     for batch in BATCHES:
         data = _batch(batch)
         ones, twos = [], []
         for _ in range(rounds + 1):
-            ones.append(_seconds(alone, *data) if cluster.is_chief else 0.0)
-            twos += [_seconds(together, *data), _seconds(together, *data)]
+            ones.append(seconds(alone, *data) if cluster.is_chief else 0.0)
+            twos += [seconds(together, *data), seconds(together, *data)]
         steps.append((batch, statistics.median(ones[1:]), statistics.median(twos[2:])))
     messages = [(count, _time_message(cluster, count)) for count in MESSAGES]
-    rnn = together.implementation["rnn"]
-    found = {"steps": steps, "messages": messages, "parameters": parameters, "rnn": rnn}
-    return found | {"shards": _time_shards(cluster, rounds)}
+    return {"steps": steps, "messages": messages, "shards": _time_shards(cluster, rounds)}
 
 
 if __name__ == "__main__":

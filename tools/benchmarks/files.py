@@ -1,4 +1,4 @@
-"""Saving and loading 512 MiB of weights, against bare safetensors and Keras."""
+"""Saving and loading 512 MiB of weights, against bare safetensors and Keras. It needs Linux."""
 
 import os
 import subprocess
@@ -34,10 +34,8 @@ def _sync(path: Path) -> None:
 
 
 def _peak(*paths: Path) -> str:
-    if sys.platform != "linux":
-        return "not measured"
     peak = 1024 * int(subprocess.check_output([sys.executable, "-c", PEAK, *paths]))
-    return f"{peak / 2**20:,.0f} MiB, {harness.factor(peak / MODEL_BYTES)}"
+    return f"{harness.factor(peak / MODEL_BYTES)} the weights"
 
 
 def _keras_model(keras: Any, weights: list[np.ndarray]) -> Any:
@@ -57,12 +55,8 @@ def run(options: harness.Options) -> list[harness.Table]:
     keras = harness.tensorflow(options.threads).keras
     peer = _keras_model(keras, list(arrays.values()))
 
-    table = harness.Table(
-        "Files: a 512 MiB model",
-        ["", "nnops, ms", "safetensors, ms", "Keras, ms", "nnops / safetensors", "Peak memory"],
-        note="Every save is synced to disk, and every load is from the page cache. Only nnops "
-        "computes checksums. Peak memory is that of a whole process which holds the model.",
-    )
+    table = harness.Table("How fast is saving and loading?", "512 MiB, ms")
+    memory = harness.Table("How much memory do saving and loading take?", "512 MiB")
     with tempfile.TemporaryDirectory() as folder:
         ours, bare, theirs = (Path(folder, f"m.{end}") for end in ("nnops", "safetensors", "keras"))
         saves = {
@@ -76,8 +70,6 @@ def run(options: harness.Options) -> list[harness.Table]:
             "Keras": lambda: keras.models.load_model(theirs),
         }
         for label, peers, paths in (("Save", saves, (ours, ours)), ("Load", loads, (ours,))):
-            # A synced save's time is mostly the disk's and varies twofold, hence more rounds.
-            times = harness.take_turns(peers, 3 * options.rounds, warm_ups=1)
-            ratio = harness.factor(times["nnops"] / times["safetensors"])
-            table.add(label, *map(harness.ms, times.values()), ratio, _peak(*paths))
-    return [table]
+            table.compare(label, harness.take_turns(peers, options.rounds, warm_ups=1))
+            memory.add(label, {"Peak memory of the process": _peak(*paths)})
+    return [table, memory]

@@ -10,12 +10,16 @@ from typing import Any
 import numpy as np
 
 from benchmarks import harness
-from benchmarks.loop import CASES
 from nnops import nnet as N
 from nnops import training
 
 ENGINES = ("tensorflow", "exact")
-STEPS = (20, 200, 1000)  # in an epoch of each case
+# The label, the layers, a batch's shape and the steps in an epoch.
+CASES = [
+    ("LSTM", lambda: [N.LSTM(128, return_sequences=False)], (32, 50, 32), 20),
+    ("MLP", lambda: [N.Dense(256, activation="relu")], (128, 784), 200),
+    ("MLP", lambda: [N.Dense(16, activation="relu")], (32, 16), 1000),
+]
 WINDOWS, PAST, FEATURES = 100_000, 48, 7
 
 
@@ -39,28 +43,20 @@ class Clock(training.Callback):
 
 
 def _overhead(options: harness.Options) -> harness.Table:
-    table = harness.Table(
-        "`fit` against its bare step",
-        ["Model", "Batch", "Engine", "Bare step, ms", "In `fit`, ms", "Added"],
-        note="Epochs of `fit`, with shuffling, an accuracy and no validation, take turns with a "
-        "`for` loop that calls the same step on shuffled batches. The first epoch compiles, "
-        "and is left out.",
-    )
+    table = harness.Table("What does `fit` add to a step?", "Step, ms")
     random = np.random.default_rng(0)
-    for (label, body, shape, size, _), steps in zip(CASES, STEPS, strict=True):
+    for label, body, (size, *shape), steps in CASES:
         x = random.standard_normal((size * steps, *shape), np.float32)
         y = random.integers(10, size=len(x))
         for engine in ENGINES:
             model, clock = N.Sequence([*body(), N.Dense(10)]), Clock(x, y, size)
             fit = functools.partial(training.fit, loss="cross_entropy", metrics=["accuracy"])
-            run = {"epochs": options.rounds + 1, "batch_size": size, "engine": engine}
+            run = {"epochs": 2 * options.rounds + 1, "batch_size": size, "engine": engine}
             fit(model, x, y, **run, callbacks=[clock], verbose=0)
-            pairs = list(zip(clock.bare, clock.fitted, strict=True))[1:]
-            times = (
-                harness.ms(statistics.median(side) / steps) for side in zip(*pairs, strict=True)
-            )
-            added = statistics.median(fitted / bare - 1 for bare, fitted in pairs)
-            table.add(label, str(size), engine, *times, f"{added:.1%}")
+            bare, fitted = (statistics.median(x[1:]) / steps for x in (clock.bare, clock.fitted))
+            cells = {"In a `for` loop": harness.ms(bare), "In `fit`": harness.ms(fitted)}
+            added = {"Added": f"{fitted / bare - 1:+.0%}"}
+            table.add(f"{label} {(size, *shape)} on `{engine}`", cells | added)
     return table
 
 
@@ -73,19 +69,15 @@ def _peak_megabytes(call: Callable[[], Any]) -> str:
 
 
 def _memory() -> harness.Table:
-    table = harness.Table(
-        "`predict`'s memory",
-        ["Windows", "Their size if copied, MB", "Peak, MB"],
-        note=f"A convolution and a pool over windows of {PAST} steps and {FEATURES} features. The "
-        "peak is that of Python's and NumPy's allocations, the result included.",
-    )
+    table = harness.Table("How much memory does `predict` take?", "Windows")
     model = N.Sequence([N.Conv(8, 3), N.GlobalPool(), N.Dense(1)])
     series = np.random.default_rng(0).standard_normal((WINDOWS + PAST, FEATURES), np.float32)
     x, _ = training.windows(series, PAST)
     training.predict(model, x[:300])
     for rows in (WINDOWS // 10, WINDOWS):
         peak = _peak_megabytes(functools.partial(training.predict, model, x[:rows]))
-        table.add(f"{rows:,}", f"{x[:rows].nbytes / 1e6:.0f}", peak)
+        copied = f"{x[:rows].nbytes / 1e6:.0f}"
+        table.add(f"{rows:,}", {"Their size if copied, MB": copied, "Peak, MB": peak})
     return table
 
 

@@ -1,4 +1,4 @@
-"""What every suite shares: fair timing, Markdown tables and the chart."""
+"""What every suite shares: fair timing and Markdown tables."""
 
 import functools
 import importlib.metadata
@@ -6,7 +6,7 @@ import platform
 import re
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -18,8 +18,16 @@ from nnops import kernels
 Call = Callable[[], Any]
 Times = dict[str, float]
 
+SPEED = "Speed"
 TURN_SECONDS = 0.1
 PAUSE_SECONDS = 0.03  # lets the previous peer's threads stop spinning
+_PACKAGES = {
+    "numpy": "NumPy",
+    "tensorflow": "TensorFlow",
+    "keras": "Keras",
+    "torch": "PyTorch",
+    "onnxruntime": "ONNX Runtime",
+}
 
 
 @dataclass(frozen=True)
@@ -59,28 +67,34 @@ class Options:
 
 @dataclass
 class Table:
-    """Rows of text. `bars` maps a label to each peer's seconds, for the rows worth a chart."""
+    """The answer to one question. `corner` heads the labels of the rows."""
 
-    title: str
-    columns: Sequence[str]
-    rows: list[Sequence[str]] = field(default_factory=list)
-    note: str = ""
-    bars: dict[str, Times] = field(default_factory=dict)
+    question: str
+    corner: str
+    rows: dict[str, Mapping[str, str]] = field(default_factory=dict)
 
-    def add(self, *cells: str) -> None:
-        self.rows.append(cells)
+    def add(self, label: str, cells: Mapping[str, str]) -> None:
+        self.rows[label] = cells
 
-    def compare(self, label: str, times: Times) -> None:
-        """Add each peer's time, and nnops's speed over the others. This sets the columns."""
-        others = [name for name in times if name != "nnops"]
-        self.columns = ["ms", *times, *(f"speed over {name}" for name in others)]
-        gains = [factor(times[name] / times["nnops"]) for name in others]
-        self.add(label, *map(ms, times.values()), *gains)
+    def compare(self, label: str, times: Times, own: Collection[str] = ()) -> None:
+        """Add the times, and the first one's speed over the fastest of those that are not `own`."""
+        first, *others = times
+        peer = min((name for name in others if name not in (*own, "baseline")), key=times.get)
+        speed = f"**{factor(times[peer] / times[first])}** {peer}"
+        self.add(label, {name: ms(each) for name, each in times.items()} | {SPEED: speed})
 
     def __str__(self) -> str:
-        rule = ["---", *["---:"] * (len(self.columns) - 1)]
-        lines = [f"| {' | '.join(row)} |" for row in (self.columns, rule, *self.rows)]
-        return "\n\n".join(filter(None, [f"### {self.title}", "\n".join(lines), self.note]))
+        names = dict.fromkeys(name for cells in self.rows.values() for name in cells)
+        columns = sorted(names, key=SPEED.__eq__)
+        lines = [
+            [self.corner, *columns],
+            ["---", *("---" if name == SPEED else "---:" for name in columns)],
+            *(
+                [label, *(row.get(name, "") for name in columns)]
+                for label, row in self.rows.items()
+            ),
+        ]
+        return "\n".join([f"### {self.question}\n", *(f"| {' | '.join(x)} |" for x in lines)])
 
 
 def check_agreement(peers: Peers, calls: int = 1, rtol: float = 0, atol: float = 0) -> None:
@@ -101,6 +115,12 @@ def turn(peer: Peer) -> list[float]:
     return samples
 
 
+def seconds(call: Callable[..., Any], *arguments: Any) -> float:
+    start = time.perf_counter()
+    call(*arguments)
+    return time.perf_counter() - start
+
+
 def take_turns(peers: Peers, rounds: int, warm_ups: int = 2) -> Times:
     """Each peer's median seconds per call. They alternate, so a noisy spell hits them all alike."""
     for call in peers.values():
@@ -114,13 +134,13 @@ def take_turns(peers: Peers, rounds: int, warm_ups: int = 2) -> Times:
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def ms(seconds: float) -> str:
-    """Milliseconds, to three figures or the nearest one."""
-    return f"{seconds * 1e3:,.0f}" if seconds >= 0.1 else f"{seconds * 1e3:#.3g}"
+def ms(duration: float) -> str:
+    """Seconds as milliseconds, to three figures or the nearest one."""
+    return f"{duration * 1e3:,.0f}" if duration >= 0.09995 else f"{duration * 1e3:#.3g}"
 
 
 def factor(ratio: float) -> str:
-    return f"{ratio:.2f}x"
+    return f"{ratio:.2f}x" if ratio < 10 else f"{ratio:.0f}x"
 
 
 @functools.cache
@@ -149,42 +169,9 @@ def describe_machine(options: Options) -> str:
     found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     isa = kernels.instruction_set() if kernels.available() else "no kernel"
     installed = {(d.name or "").lower(): d.version for d in importlib.metadata.distributions()}
-    packages = ("numpy", "tensorflow", "keras", "torch", "onnxruntime")
-    versions = ", ".join(f"{name} {installed[name]}" for name in packages if name in installed)
+    versions = [f"{name} {installed[key]}" for key, name in _PACKAGES.items() if key in installed]
     return (
-        f"{found[1] if found else platform.machine()} ({isa}), {options.threads} threads; "
-        f"Python {platform.python_version()}, {versions}. Times are medians."
+        f"Measured on {found[1] if found else platform.machine()} ({isa}) with "
+        f"`--threads {options.threads} --rounds {options.rounds}`, and with "
+        f"Python {platform.python_version()}, {', '.join(versions)}."
     )
-
-
-def draw_chart(tables: Sequence[Table], path: Path) -> None:
-    """A panel for each table with `bars`: every peer's time, as a multiple of nnops's."""
-    import matplotlib
-    from matplotlib.figure import Figure
-
-    charted = [table for table in tables if table.bars]
-    if not charted:
-        raise SystemExit("none of these suites has rows for a chart")
-    heights = [sum(len(times) + 1 for times in table.bars.values()) + 2 for table in charted]
-    figure = Figure(figsize=(8, 0.17 * sum(heights) + 0.6), layout="constrained")
-    panels = figure.subplots(len(charted), squeeze=False, height_ratios=heights)[:, 0]
-    for panel, table in zip(panels, charted, strict=True):
-        top, middles = 0, []
-        for times in table.bars.values():
-            bars = panel.barh(
-                range(top, top + len(times)),
-                [seconds / times["nnops"] for seconds in times.values()],
-                color=["#1f6feb" if name == "nnops" else "#afb8c1" for name in times],
-            )
-            labels = [f"{name}, {ms(seconds)} ms" for name, seconds in times.items()]
-            panel.bar_label(bars, labels, padding=3, fontsize=8)
-            middles.append(top + (len(times) - 1) / 2)
-            top += len(times) + 1
-        panel.set_yticks(middles, list(table.bars), fontsize=8)
-        panel.set_title(table.title, loc="left", fontsize=10, fontweight="bold")
-        panel.margins(x=0.3, y=0.02)
-        panel.invert_yaxis()
-        panel.spines[["top", "right"]].set_visible(False)
-    panels[-1].set_xlabel("time as a multiple of nnops's (shorter is faster)")
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "nnops"}):
-        figure.savefig(path, dpi=150, metadata={"Date": None})

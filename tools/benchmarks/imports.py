@@ -2,7 +2,6 @@
 
 import io
 import re
-import time
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,7 +28,7 @@ ROWS = [
     Row("MiniLM", (8, 128)),
     Row("ResNet-50", (1, 3, 224, 224)),
     Row("ResNet-50", (8, 3, 224, 224)),
-    Row("two LSTMs, one frame", (1, 1, 257)),
+    Row("Denoiser", (1, 1, 257)),
 ]
 
 
@@ -135,16 +134,13 @@ def peers(row: Row, model: Any, session: Any) -> harness.Peers:
 
 
 def cost_of_import(path: Path) -> tuple[float, int]:
-    start = time.perf_counter()
-    interop.import_model(path)
-    return time.perf_counter() - start, processes.memory("VmHWM")
+    return harness.seconds(interop.import_model, path), processes.memory("VmHWM")
 
 
 def run(options: Options) -> Iterator[Table]:
     import onnx
 
-    table, built = Table("Imported models", []), {}
-    table.note = "A row gives the first input's shape. Both sides run the same ONNX file."
+    table, built = Table("How fast does an imported model run?", "Call, ms"), {}
     for row in options.chosen(ROWS):
         if row.model not in built:
             data = source(row)
@@ -152,12 +148,13 @@ def run(options: Options) -> Iterator[Table]:
             built = {row.model: (model, harness.onnx_session(data, options.threads))}
         calls = peers(row, *built[row.model])
         harness.check_agreement(calls, rtol=1e-4, atol=1e-4)
-        table.compare(row.label, harness.take_turns(calls, options.rounds))
+        table.compare(row.label, harness.take_turns(calls, 4 * options.rounds))
     yield table
 
-    table = Table("Importing", ["", "seconds", "peak memory of the process, over the file's size"])
+    table = Table("What does importing cost?", "Model")
     for row in options.chosen(ROWS[:1]):
         with processes.process(options.threads) as ask:
             seconds, peak = ask(cost_of_import, path := minilm_path())
-        table.add(row.model, f"{seconds:.1f}", harness.factor(peak / path.stat().st_size))
+        memory = f"{peak / path.stat().st_size:.1f}x the file's size"
+        table.add(row.model, {"Seconds": f"{seconds:.1f}", "Peak memory of the process": memory})
     yield table

@@ -20,22 +20,19 @@ NETS = [
 
 
 def run(options: Options) -> Iterator[Table]:
-    table = Table("A new length at each call", [])
-    table.note = (
-        "The mean time of 100 calls with lengths from 4 to 107, on a model made for that turn. "
-        '"Repeated" times a second call with each length. A baseline trains on its default engine.'
-    )
+    table = Table("What does a new sequence length cost?", "Work, ms")
     with processes.baseline(options) as baseline:
         for net in options.chosen(NETS):
-            for work, engines in ("inference", (None, None)), ("step", ("exact", "auto")):
+            for work, engine in ("call", None), ("step", "exact"):
                 peers = {
-                    "nnops": sweep(net, engines[0], 1),
-                    "repeated": sweep(net, engines[0], 2),
-                    **baseline(sweep, net, engines[1], 1),
+                    "A new length": sweep(net, engine, 1),
+                    "The same length again": sweep(net, engine, 2),
+                    **baseline(sweep, net, engine, 1),
                 }
                 harness.check_agreement(peers, atol=1e-4)
                 times = harness.take_turns(peers, options.rounds, warm_ups=0)
-                table.compare(f"{work}, {net.with_length(-1).label}".replace("-1,", "any,"), times)
+                label = net.with_length(-1).label.replace("-1,", "any,")
+                table.add(f"{label}, {work}", {k: harness.ms(each) for k, each in times.items()})
     yield table
 
 

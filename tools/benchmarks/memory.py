@@ -10,7 +10,11 @@ from benchmarks import models, processes, steps
 from benchmarks.harness import Options, Table, factor
 from benchmarks.models import Net
 
-SEQUENCES = [Net("lstm", (32, 200, 64), (128,)), Net("transformer", (4, 64, 128), (2, 128, 4, 512))]
+NETS = [
+    *steps.NETS[::2],
+    Net("transformer", (4, 640, 128), (2, 128, 4, 512)),
+    *(Net("lstm", (32, length, 64), (128,)) for length in (200, 2000)),
+]
 TINY = {
     "mlp": Net("mlp", (2, 4), (4,)),
     "conv": Net("conv", (2, 10, 10, 1), (2, 2)),
@@ -21,26 +25,11 @@ PEERS = ["nnops", "PyTorch"]
 
 
 def run(options: Options) -> Iterator[Table]:
-    table = Table("Peak memory of training", ["MB", *PEERS, "nnops / PyTorch"])
-    table.note = (
-        "The rise in a new process's peak over making the model and three Adam steps on `exact`, "
-        "after a tiny model of the same kind has loaded the libraries' code."
-    )
-    for net in options.chosen(steps.MAIN if options.quick else steps.MAIN + steps.ODD):
+    table = Table("How much memory does training take?", "Peak, MB")
+    for net in options.chosen(NETS):
         ours, theirs = rises(net, options)
-        table.add(net.label, f"{ours / 1e6:,.1f}", f"{theirs / 1e6:,.1f}", factor(ours / theirs))
-    yield table
-
-    columns = ["MB", "nnops", "growth", "PyTorch", "growth", "nnops / PyTorch"]
-    table = Table("Peak memory at ten times the length", columns)
-    for net in options.chosen(SEQUENCES):
-        short, long = rises(net, options), rises(net.with_length(10 * net.shape[1]), options)
-        cells = [
-            cell
-            for small, large in zip(short, long, strict=True)
-            for cell in (f"{small / 1e6:,.0f} to {large / 1e6:,.0f}", factor(large / small))
-        ]
-        table.add(net.label, *cells, factor(long[0] / long[1]))
+        cells = {"`exact`": f"{ours / 1e6:,.1f}", "eager PyTorch": f"{theirs / 1e6:,.1f}"}
+        table.add(net.label, cells | {"Memory": f"{factor(ours / theirs)} PyTorch's"})
     yield table
 
 

@@ -15,6 +15,14 @@ from nnops import backend as K
 from nnops import nnet as N
 
 CLASSES = 10
+NAMES = {
+    "mlp": "MLP",
+    "conv": "ConvNet",
+    "encoder": "Encoder",
+    "transformer": "Transformer",
+    "lstm": "LSTM",
+    "stream": "GRU",
+}
 
 
 class Net(NamedTuple):
@@ -26,7 +34,7 @@ class Net(NamedTuple):
 
     @property
     def label(self) -> str:
-        return f"{self.kind} {self.shape}, {'-'.join(map(str, self.sizes))}"
+        return f"{NAMES[self.kind]} {self.shape}"
 
     def build(self) -> N.NNOps:
         """The op, with the same weights each time."""

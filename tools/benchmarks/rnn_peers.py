@@ -21,8 +21,8 @@ class Size(NamedTuple):
 
 
 class Case:
-    """Each `*_infer` gives a call that returns `y`. A `*_train` call takes the gradients of
-    `mean(y**2)` for the weights, and either returns them or applies Adam."""
+    """Each `*_infer` gives a call that returns `y`. A `*_train` call takes an Adam step on
+    `mean(y**2)`, and returns that loss."""
 
     def __init__(self, mode: str, size: Size, threads: int) -> None:
         self.mode, self.size, self.threads = mode, size, threads
@@ -33,33 +33,26 @@ class Case:
             (rng.uniform(-1, 1, (gates, size.units, *last)) / size.units**0.5).astype(np.float32)
             for last in ([size.inputs], [size.units], [], [])
         )
-        # The products' share of each pass; the gradient of x is not needed.
-        steps = size.batch * size.time
-        self.forward_flops = 2 * steps * (self.w.size + self.r.size)
-        self.training_flops = 2 * steps * (2 * self.w.size + 3 * self.r.size)
 
     def _stacked(self, order: Any) -> list[np.ndarray]:
         return [np.concatenate(a[order]) for a in (self.w, self.r, self.w_bias, self.r_bias)]
 
-    def _nnops(self) -> tuple[Any, Any, list[Any]]:
+    def _nnops(self) -> tuple[K.Tensor, K.Tensor]:
         values = [*self.w, *self.r], [*self.w_bias, *self.r_bias]
         weights, biases = K.init_rnn(self.size.inputs, self.size.units, 1, self.mode, *values)
         x = K.placeholder((None, None, self.size.inputs))
         flat = K.params_to_cudnn(weights, biases)
-        return x, K.cudnn_rnn(x, self.size.units, self.mode, parameters=flat)[0], weights + biases
+        return x, K.cudnn_rnn(x, self.size.units, self.mode, parameters=flat)[0]
 
     def nnops_infer(self) -> Call:
-        function = K.function(*self._nnops()[:2])
+        function = K.function(*self._nnops())
         return lambda: function(self.x)
 
-    def nnops_train(self, adam: bool, engine: str = "exact") -> Call:
-        x, y, parameters = self._nnops()
+    def nnops_train(self, engine: str) -> Call:
+        x, y = self._nnops()
         loss = K.mean(K.square(y))
-        if adam:
-            function = K.function(x, [loss], K.optimizers.Adam().minimize(loss), engine=engine)
-        else:
-            function = K.function(x, [loss, *K.gradients(loss, parameters)], engine=engine)
-        return lambda: function(self.x)[0]
+        function = K.function(x, loss, K.optimizers.Adam().minimize(loss), engine=engine)
+        return lambda: function(self.x)
 
     def _keras(self) -> Any:
         import keras
@@ -77,7 +70,7 @@ class Case:
         function, x = tf.function(lambda x: layer(x)), tf.constant(self.x)
         return lambda: function(x).numpy()
 
-    def keras_train(self, adam: bool, xla: bool) -> Call:
+    def keras_train(self, xla: bool) -> Call:
         import keras
 
         tf, layer = harness.tensorflow(self.threads), self._keras()
@@ -88,12 +81,10 @@ class Case:
         def step(x: Any) -> Any:
             with tf.GradientTape() as tape:
                 loss = tf.reduce_mean(tf.square(layer(x, training=True)))
-            gradients = tape.gradient(loss, layer.trainable_weights)
-            if adam:
-                optimizer.apply(gradients)
-            return [loss] if adam else [loss, *gradients]
+            optimizer.apply(tape.gradient(loss, layer.trainable_weights))
+            return loss
 
-        return lambda: step(x)[0].numpy()
+        return lambda: step(x).numpy()
 
     def _torch(self) -> tuple[Any, Any]:
         import torch
@@ -111,7 +102,7 @@ class Case:
         module, x = self._torch()
         return torch.inference_mode()(lambda: module(x)[0].numpy())
 
-    def torch_train(self, adam: bool) -> Call:
+    def torch_train(self) -> Call:
         import torch
 
         module, x = self._torch()
@@ -121,8 +112,7 @@ class Case:
             optimizer.zero_grad()
             loss = module(x)[0].square().mean()
             loss.backward()
-            if adam:
-                optimizer.step()
+            optimizer.step()
             return loss.item()
 
         return step

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from benchmarks import processes
-from benchmarks.harness import Call, Options, Table, factor, ms, take_turns
+from benchmarks.harness import Call, Options, Table, ms, take_turns
 from benchmarks.rnn_peers import Case, Size
 
 BATCH, INPUTS, UNITS = 32, 64, 128
@@ -12,33 +12,30 @@ SHORT_LENGTHS = 500, 2500
 
 
 def run(options: Options) -> Iterator[Table]:
-    columns = ["", "steps", "ms", "growth", "MB", "growth"]
-    table = Table(f"Ten times the length, LSTM ({BATCH}, time, {INPUTS}, {UNITS})", columns)
-    for label, training in [("inference", False), ("forward and backward", True)]:
+    table = Table("How does an RNN scale with the length?", "Work, time steps")
+    for work, training in ("Call", False), ("Step", True):
         for length in SHORT_LENGTHS:
-            table.add(label, *growth((length, 10 * length), training, options))
-    output = BATCH * 5000 * UNITS * 4 / 1e6
-    table.note = (
-        f"Memory is the rise in a process's peak. At 5,000 steps the output is {output:.0f} MB."
-    )
+            label = f"{work}, {length:,} to {10 * length:,}"
+            table.add(label, growth((length, 10 * length), training, options))
     yield table
 
 
-def growth(lengths: tuple[int, int], training: bool, options: Options) -> list[str]:
+def growth(lengths: tuple[int, int], training: bool, options: Options) -> dict[str, str]:
     calls = {str(time): make_call(time, training, options.threads) for time in lengths}
-    short, long = take_turns(calls, options.rounds).values()
+    short, long = take_turns(calls, options.rounds, warm_ups=1).values()
     with processes.process(options.threads) as ask:
         small, large = ask(peak_bytes, lengths, training, options.threads)
-    return [
-        f"{lengths[0]:,} to {lengths[1]:,}",
-        *(f"{ms(short)} to {ms(long)}", factor(long / short)),
-        *(f"{small / 1e6:,.0f} to {large / 1e6:,.0f}", factor(large / small)),
-    ]
+    return {
+        "ms": f"{ms(short)} to {ms(long)}",
+        "Growth in time": f"{long / short:.1f}x",
+        "MB": f"{small / 1e6:,.0f} to {large / 1e6:,.0f}",
+        "Growth in memory": f"{large / small:.1f}x",
+    }
 
 
 def make_call(time: int, training: bool, threads: int) -> Call:
     case = Case("lstm", Size(BATCH, time, INPUTS, UNITS), threads)
-    return case.nnops_train(adam=False) if training else case.nnops_infer()
+    return case.nnops_train("exact") if training else case.nnops_infer()
 
 
 def peak_bytes(lengths: tuple[int, int], training: bool, threads: int) -> list[int]:

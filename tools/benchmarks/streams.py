@@ -1,16 +1,19 @@
-"""A chunk through a stream, early in a sequence and late in it, against ONNX Runtime."""
+"""A frame through a stateful GRU, and a chunk through a stream, against ONNX Runtime."""
 
 import tracemalloc
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
-from benchmarks import harness
-from benchmarks.harness import Call, Options, Table, factor, ms
+from benchmarks import harness, models, processes
+from benchmarks.harness import Call, Options, Table, factor
+from benchmarks.models import Net
 from nnops import interop
 from nnops import nnet as N
 
 FEATURES, LATE = 40, 20_000
+GRUS = [Net("stream", (1, 1, FEATURES), (units,)) for units in (32, 75, 128)]
 
 
 def recogniser() -> N.NNOps:
@@ -21,23 +24,33 @@ def recogniser() -> N.NNOps:
 
 
 def run(options: Options) -> Iterator[Table]:
-    columns = ["frames", "ms, early", "ms, late", "bytes kept", "speed over ONNX Runtime"]
-    table = Table("A chunk through two causal convolutions, a GRU and a Dense", columns)
-    table.note = (
-        f"Late is after {LATE:,} chunks. Bytes kept is the growth of the heap over the last "
-        "tenth of them. ONNX Runtime runs the exported stream."
-    )
-    model = recogniser()
+    from benchmarks import torch_models
+
+    table = Table("How fast is one step of a stream?", "Call, ms")
+    with processes.baseline(options) as baseline:
+        for net in options.chosen(GRUS):
+            peers = {
+                "nnops": models.inference(net),
+                "ONNX Runtime": torch_models.onnx_stream(net, options.threads),
+                **baseline(models.inference, net),
+            }
+            harness.check_agreement(peers, calls=5, atol=1e-5)
+            times = harness.take_turns(peers, 2 * options.rounds)
+            table.compare(f"GRU of {net.sizes[0]} units, 1 frame", times)
+
+    aged, model = Table("Does a stream slow down or grow?", f"After {LATE:,} chunks"), recogniser()
     for frames in 2, 16:
+        label = f"Recogniser, {frames} frames"
         chunk = np.random.default_rng(0).standard_normal((1, frames, FEATURES), np.float32)
         early, late = N.Stream(model), N.Stream(model)
-        peers = {"nnops": lambda s=early, x=chunk: s(x), "onnx": exported(early, chunk, options)}
+        peers = {"nnops": partial(early, chunk), "ONNX Runtime": exported(early, chunk, options)}
         harness.check_agreement(peers, calls=5, atol=1e-4)
         kept = bytes_kept(late, chunk)
-        times = harness.take_turns({**peers, "late": lambda s=late, x=chunk: s(x)}, options.rounds)
-        gain = factor(times["onnx"] / times["nnops"])
-        table.add(str(frames), ms(times["nnops"]), ms(times["late"]), f"{kept:,}", gain)
-    yield table
+        times = harness.take_turns({**peers, "late": partial(late, chunk)}, 2 * options.rounds)
+        slowing = f"{factor(times.pop('late') / times['nnops'])} a newer stream's"
+        table.compare(label, times)
+        aged.add(label, {"Time of a call": slowing, "Growth of the heap, bytes": f"{kept:,}"})
+    yield from (table, aged)
 
 
 def bytes_kept(stream: N.Stream, chunk: np.ndarray) -> int:

@@ -111,17 +111,37 @@ def build(net: Net, threads: int) -> nn.Module:
     return module
 
 
-def adam_step(net: Net, threads: int, channels_last: bool = False) -> Call:
-    module, x, labels = build(net, threads), torch.from_numpy(net.input()), net.labels()
+def _for_the_cpu(net: Net, threads: int) -> tuple[nn.Module, Tensor]:
+    """The module and its input. Images are channels-last in memory, which is the faster layout."""
+    module, x = build(net, threads), torch.from_numpy(net.input())
     if x.ndim == 4:
-        layout = torch.channels_last if channels_last else torch.contiguous_format
-        module.to(memory_format=layout)
-        x = x.permute(0, 3, 1, 2).clone(memory_format=layout)
+        return module.to(memory_format=torch.channels_last), x.permute(0, 3, 1, 2)
+    return module, x
+
+
+def compiled(function: Callable[..., Tensor], **options: bool) -> Callable[..., Tensor]:
+    torch.compiler.reset()  # or it would run eagerly once it had seen too many models
+    return torch.compile(function, fullgraph=True, dynamic=False, options=options)
+
+
+def inference(net: Net, threads: int, compiles: bool = False) -> Call:
+    module, x = _for_the_cpu(net, threads)
+    run = compiled(module.eval(), freezing=True) if compiles else module.eval()
+    return torch.no_grad()(lambda: run(x).numpy())
+
+
+def adam_step(net: Net, threads: int, compiles: bool = False) -> Call:
+    (module, x), labels = _for_the_cpu(net, threads), net.labels()
+
+    def loss_of(x: Tensor, y: Tensor) -> Tensor:
+        return F.cross_entropy(module(x), y)
+
+    forward = compiled(loss_of) if compiles else loss_of
     optimizer = torch.optim.Adam(module.parameters(), fused=True)
 
     def step() -> float:
         optimizer.zero_grad()
-        loss = F.cross_entropy(module(x), torch.from_numpy(next(labels)))
+        loss = forward(x, torch.from_numpy(next(labels)))
         loss.backward()
         optimizer.step()
         return loss.item()
@@ -140,6 +160,7 @@ def _exported(module: nn.Module, **inputs: np.ndarray) -> bytes:
 
 def onnx_inference(net: Net, threads: int) -> Call:
     x = net.input()
+    x = np.ascontiguousarray(x.transpose(0, 3, 1, 2)) if x.ndim == 4 else x
     session = harness.onnx_session(_exported(build(net, threads), x=x), threads)
     return lambda: session.run(None, {"x": x})[0]
 
