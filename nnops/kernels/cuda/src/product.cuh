@@ -300,12 +300,8 @@ struct Product {
 
 /* A thread has WIDTH neighbours, of which there must be a whole number in a row. */
 template <int WIDTH> struct Fold : Kernel {
-    struct alignas(4 * WIDTH) Group {
-        float x[WIDTH];
-    };
-
-    Group *c;
-    const Group *results; /* [chains, rows, columns] */
+    Group<WIDTH> *c;
+    const Group<WIDTH> *results; /* [chains, rows, columns] */
     int64_t chains, rows, columns;
     const int *live_rows;
     Ends ends;
@@ -316,15 +312,15 @@ template <int WIDTH> struct Fold : Kernel {
         EACH_ITEM(at, count) {
             int64_t row = at;
             const int column = peel(row, groups) * WIDTH;
-            Group total;
-            UNROLL for (int i = 0; i < WIDTH; i++)
+            Group<WIDTH> total;
+            EACH_IN_GROUP(i)
                 total.x[i] = ends.first(column + i);
             _Pragma("unroll 8") for (int chain = 0; chain < chains; chain++) {
-                const Group result = results[chain * rows * groups + at];
-                UNROLL for (int i = 0; i < WIDTH; i++)
+                const Group<WIDTH> result = results[chain * rows * groups + at];
+                EACH_IN_GROUP(i)
                     total.x[i] += result.x[i];
             }
-            UNROLL for (int i = 0; i < WIDTH; i++)
+            EACH_IN_GROUP(i)
                 total.x[i] = ends.activated(total.x[i] + ends.last(column + i));
             c[at] = total;
         }

@@ -49,50 +49,44 @@ template <class Result> struct Sum : Kernel {
     }
 };
 
-/* The same for a few sums of many terms. A block has WIDTH sums, and a thread for each of their
- * strands. All its threads fetch the next terms while those add. */
-struct LongSum : Kernel {
-    static constexpr int WIDTH = 8, ROWS = 1024, AT_ONCE = THREADS / WIDTH;
+/* y[outer, STRANDS, inner] = the strands of a few long sums. A block has a strand for each lane. Its
+ * warps take turns to add a run of terms, so each has the others' turns to fetch its next run. */
+struct LongStrands : Kernel {
+    static constexpr int RUN = 128, WARPS = THREADS / WARP;
 
-    float *y;
+    double *y;
     const float *x;
     int64_t outer, terms, inner;
 
     INLINE void run() const
     {
-        __shared__ float tile[ROWS][WIDTH];
-        __shared__ double strands[STRANDS][WIDTH];
-        const int own = threadIdx.x / WIDTH, side = threadIdx.x % WIDTH;
-        const int64_t at = (int64_t)blockIdx.x * WIDTH + side, count = at < outer * inner ? terms : 0;
+        __shared__ double strands[WARP];
+        const int warp = threadIdx.x / WARP;
+        const int64_t at = (int64_t)blockIdx.x * WARP + lane(), stride = STRANDS * inner;
         int64_t row = at;
-        const int64_t column = peel(row, inner);
-        const float *next = x + (row * terms + own) * inner + column;
-        float held[ROWS / AT_ONCE];
-        const auto fetch = [&](int64_t first) { /* a strand is never -0, so +0 changes nothing */
-            const int left = min(max(count - first - own, 0LL), (int64_t)ROWS);
-            UNROLL for (int i = 0; i < ROWS / AT_ONCE; i++, next += AT_ONCE * inner)
-                held[i] = i * AT_ONCE < left ? __ldg(next) : 0;
+        const int64_t place = peel(row, stride);
+        const int64_t count = row < outer ? ceil_div(terms * inner - place, stride) : 0;
+        float held[RUN];
+        const auto fetch = [&](int64_t turn) { /* a strand is never -0, so +0 changes nothing */
+            const float *next = x + row * terms * inner + place + turn * RUN * stride;
+            const int left = min(max(count - turn * RUN, 0LL), (int64_t)RUN);
+            UNROLL for (int i = 0; i < RUN; i++, next += stride)
+                held[i] = i < left ? __ldg(next) : 0;
         };
-        double strand = 0, total = 0;
-        fetch(0);
-        for (int64_t first = 0; first < terms; first += ROWS) {
-            UNROLL for (int i = 0; i < ROWS / AT_ONCE; i++)
-                tile[i * AT_ONCE + own][side] = held[i];
-            fetch(first + ROWS);
-            __syncthreads();
-            if (own < STRANDS)
-                UNROLL for (int i = 0; i < ROWS; i += STRANDS)
-                    strand += tile[i + own][side];
+        fetch(warp);
+        for (int64_t turn = 0; turn * RUN * STRANDS < terms; turn++) {
+            if (turn % WARPS == warp) {
+                double strand = turn ? strands[lane()] : 0;
+                UNROLL for (int i = 0; i < RUN; i++)
+                    strand += held[i];
+                strands[lane()] = strand;
+            } else if ((turn - 1) % WARPS == warp) {
+                fetch(turn - 1 + WARPS);
+            }
             __syncthreads();
         }
-        if (own < STRANDS)
-            strands[own][side] = strand;
-        __syncthreads();
-        if (!own && count) {
-            UNROLL for (int s = 0; s < STRANDS; s++)
-                total += strands[s][side];
-            y[at] = (float)total;
-        }
+        if (!warp && row < outer)
+            y[at] = strands[lane()];
     }
 };
 
