@@ -52,11 +52,15 @@ template <class Result> struct Sum : Kernel {
 /* y[outer, STRANDS, inner] = the strands of a few long sums. A block has a strand for each lane. Its
  * warps take turns to add a run of terms, so each has the others' turns to fetch its next run. */
 struct LongStrands : Kernel {
-    static constexpr int RUN = 128, WARPS = THREADS / WARP;
+    static constexpr int RUN = 80, WARPS = THREADS / WARP;
 
     double *y;
     const float *x;
     int64_t outer, terms, inner;
+
+    /* Each warp has a barrier, at which it meets the warp before it. */
+    static INLINE void wait_for_turn(int warp) { asm volatile("barrier.sync %0, 64;" ::"r"(warp) : "memory"); }
+    static INLINE void give_turn(int warp) { asm volatile("barrier.arrive %0, 64;" ::"r"(warp) : "memory"); }
 
     INLINE void run() const
     {
@@ -66,27 +70,29 @@ struct LongStrands : Kernel {
         int64_t row = at;
         const int64_t place = peel(row, stride);
         const int64_t count = row < outer ? ceil_div(terms * inner - place, stride) : 0;
-        float held[RUN];
-        const auto fetch = [&](int64_t turn) { /* a strand is never -0, so +0 changes nothing */
+        for (int64_t turn = warp; turn * RUN * STRANDS < terms; turn += WARPS) {
             const float *next = x + row * terms * inner + place + turn * RUN * stride;
             const int left = min(max(count - turn * RUN, 0LL), (int64_t)RUN);
-            UNROLL for (int i = 0; i < RUN; i++, next += stride)
-                held[i] = i < left ? __ldg(next) : 0;
-        };
-        fetch(warp);
-        for (int64_t turn = 0; turn * RUN * STRANDS < terms; turn++) {
-            if (turn % WARPS == warp) {
-                double strand = turn ? strands[lane()] : 0;
-                UNROLL for (int i = 0; i < RUN; i++)
-                    strand += held[i];
-                strands[lane()] = strand;
-            } else if ((turn - 1) % WARPS == warp) {
-                fetch(turn - 1 + WARPS);
+            double held[RUN], strand = 0; /* a strand is never -0, so +0 changes nothing */
+            int low_bits = 0;
+            UNROLL for (int i = 0; i < RUN; i++, next += stride) {
+                held[i] = i < left ? __ldg(next) : 0.0f;
+                low_bits |= __double2loint(held[i]);
             }
-            __syncthreads();
+            if (turn) {
+                /* A widened float's last bit is 0. This makes the compiler fetch before the wait. */
+                wait_for_turn(warp + (low_bits & 1));
+                strand = strands[lane()];
+            }
+            UNROLL for (int i = 0; i < RUN; i++)
+                strand += held[i];
+            if ((turn + 1) * RUN * STRANDS < terms) {
+                strands[lane()] = strand;
+                give_turn((warp + 1) % WARPS);
+            } else if (row < outer) {
+                y[at] = strand;
+            }
         }
-        if (!warp && row < outer)
-            y[at] = strands[lane()];
     }
 };
 
@@ -99,13 +105,14 @@ template <Reduction KIND, class Result, class Total, class Term> struct RunningS
     INLINE void run() const
     {
         constexpr bool is_reversed = KIND == REDUCE_reverse_cumsum;
+        constexpr int AHEAD = sizeof(Term) > sizeof(Result) ? 64 : 16; /* blocks' totals are few and long */
         constexpr bool keeps_all = is_reversed || KIND == REDUCE_cumsum;
         EACH_ITEM(at, outer * inner) {
             int64_t row = at;
             const int64_t column = peel(row, inner), stride = is_reversed ? -inner : inner;
             const int64_t start = (row * terms + (is_reversed ? terms - 1 : 0)) * inner + column;
             Total total = 0;
-            in_order<16>(x + start, stride, terms, [&](int64_t i, Term term) {
+            in_order<AHEAD>(x + start, stride, terms, [&](int64_t i, Term term) {
                 total += term;
                 if (keeps_all)
                     y[start + i * stride] = (Result)total;
