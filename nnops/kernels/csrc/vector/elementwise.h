@@ -91,15 +91,21 @@ static void canonicalize_span(float *x, size_t count)
     map_vectors(DO_canonical, (Values[]){all, all, all}, x, count);
 }
 
+INLINE void finish_vector(float *c, const float *bias, size_t at, size_t count, bool relu)
+{
+    const vec value = bias ? load_first(c + at, count) + load_first(bias + at, count) : load_first(c + at, count);
+    store_first(c + at, relu ? vec_relu(value) : value, count);
+}
+
 static void finish_rows(const Finish *finish, float *c, size_t rows, size_t columns, size_t stride)
 {
     const float *bias = finish->bias;
     const bool relu = finish->relu;
-    for (size_t row = 0; row < rows && (bias || relu); row++, c += stride)
-        for (size_t j = 0; j < columns; j += LANES) {
-            vec value = load_first(c + j, columns - j);
-            if (bias)
-                value += load_first(bias + j, columns - j);
-            store_first(c + j, relu ? vec_relu(value) : value, columns - j);
-        }
+    const size_t whole = columns / LANES * LANES;
+    for (size_t row = 0; row < rows && (bias || relu); row++, c += stride) {
+        _Pragma("GCC unroll 4") for (size_t j = 0; j < whole; j += LANES)
+            finish_vector(c, bias, j, LANES, relu);
+        if (whole < columns)
+            finish_vector(c, bias, whole, columns - whole, relu);
+    }
 }

@@ -30,14 +30,22 @@ static __attribute__((noinline)) void store_edge(const Product *block, const vec
         }
 }
 
+/* What the tiles of a block share. While they work they fetch the next block of the packed matrix,
+ * `share` bytes for each term, or that block's first tile would wait for all of it. */
+typedef struct {
+    size_t panel_stride, share;
+    uintptr_t ahead;
+} Sweep;
+
 /* Computes the tile at the top of a block that is at most SUM_BLOCK deep, and moves below it.
  * A gathered `a` is laid out as [tile][SUM_BLOCK][GATHERED]. */
 INLINE void tile(const int height, const int panels, const bool is_gathered, Product *block,
-                 size_t panel_stride)
+                 Sweep *sweep)
 {
     const int vectors = panels * PANEL_VECTORS;
     const size_t a_stride = is_gathered ? 1 : block->a_stride, a_step = is_gathered ? GATHERED : 1;
-    const size_t c_stride = block->c_stride;
+    const size_t c_stride = block->c_stride, panel_stride = sweep->panel_stride, share = sweep->share;
+    uintptr_t ahead = sweep->ahead;
     const float *a = block->a, *b = block->packed, *start = block->start;
     float *c = block->c;
     if (start == c)
@@ -48,7 +56,10 @@ INLINE void tile(const int height, const int panels, const bool is_gathered, Pro
     vec sums[TILE_ROWS][TILE_PANELS * PANEL_VECTORS];
     EACH_SUM sums[i][j] = splat(0);
     const float *const end = a + block->depth * a_step;
-    _Pragma("GCC unroll 4") for (; a < end; a += a_step, b += PANEL) {
+    _Pragma("GCC unroll 4") for (; a < end; a += a_step, b += PANEL, ahead += share) {
+        if (height >= TILE_ROWS - 1) /* a shorter tile has no loads to spare */
+            UNROLL for (int j = 0; j < panels; j++)
+                __builtin_prefetch((const float *)ahead + j * panel_stride, 0, 2);
 #define A(i) splat(a[(i) * a_stride])
 #define B(j) load(b + (j) / PANEL_VECTORS * panel_stride + (j) % PANEL_VECTORS * LANES)
         /* The shorter side of the tile is the one that stays in registers. */
@@ -74,24 +85,25 @@ INLINE void tile(const int height, const int panels, const bool is_gathered, Pro
     } else {
         EACH_SUM store(c + i * c_stride + j * LANES, sums[i][j]);
     }
+    sweep->ahead = ahead;
     block->a += is_gathered ? SUM_BLOCK * GATHERED : height * a_stride;
     block->c += height * block->c_stride;
     if (start)
         block->start += height * block->start_stride;
 }
 
-typedef void (*Tile)(Product *block, size_t panel_stride);
+typedef void (*Tile)(Product *block, Sweep *sweep);
 
 #define DEFINE_TILE(height, panels)                                               \
-    static void tile_##height##x##panels(Product *block, size_t panel_stride)     \
+    static void tile_##height##x##panels(Product *block, Sweep *sweep)            \
     {                                                                             \
         if (FITS(height, panels))                                                 \
-            tile(height, panels, false, block, panel_stride);                     \
+            tile(height, panels, false, block, sweep);                            \
     }                                                                             \
-    static void gathered_##height##x##panels(Product *block, size_t panel_stride) \
+    static void gathered_##height##x##panels(Product *block, Sweep *sweep)        \
     {                                                                             \
         if (FITS(height, panels))                                                 \
-            tile(height, panels, true, block, panel_stride);                      \
+            tile(height, panels, true, block, sweep);                             \
     }
 #define DEFINE_HEIGHT(h) DEFINE_TILE(h, 1) DEFINE_TILE(h, 2) DEFINE_TILE(h, 3) DEFINE_TILE(h, 4)
 #define WIDTHS(name) {name##x1, name##x2, name##x3, name##x4}
@@ -124,6 +136,7 @@ INLINE bool multiply_slab(const Product *p, const float *gathered, size_t top, s
 {
     const Tiling t = tiling_of(rows);
     size_t width = PANEL * MIN(TILE_PANELS, ACCUMULATORS / (t.height * PANEL_VECTORS));
+    Sweep sweep = {.panel_stride = p->depth * PANEL, .share = ceil_div(sizeof(float[PANEL]), t.count)};
     Product block = *p;
     for (size_t left = 0; left < p->columns; left += width) {
         block.columns = MIN(width, p->columns - left);
@@ -137,8 +150,10 @@ INLINE bool multiply_slab(const Product *p, const float *gathered, size_t top, s
             block.depth = MIN(last - k, SUM_BLOCK);
             if (interrupted_after(tally, rows * block.depth * block.columns))
                 return false;
+            sweep.ahead = (uintptr_t)(k + SUM_BLOCK < last ? block.packed + SUM_BLOCK * PANEL
+                                                           : p->packed + (left + width) * p->depth + first * PANEL);
             for (size_t i = 0; i < t.count; i++)
-                TILES[!!gathered][t.height - (i < t.tall ? 1 : 2)][panels - 1](&block, p->depth * PANEL);
+                TILES[!!gathered][t.height - (i < t.tall ? 1 : 2)][panels - 1](&block, &sweep);
         } while ((k += SUM_BLOCK) < last);
     }
     return true;
