@@ -33,7 +33,7 @@ INLINE void map_vectors(const Operation operation, const Values *x, float *y, si
 /* Many vectors side by side, since one polynomial alone keeps the processor waiting. */
 INLINE void map_erf(const float *x, float *y, size_t count)
 {
-    enum { VECTORS = 8, AT_ONCE = VECTORS * LANES / 2, BATCH = 4 * AT_ONCE };
+    enum { VECTORS = 12, AT_ONCE = VECTORS * LANES / 2, BATCH = 4 * AT_ONCE };
     typedef double wide __attribute__((vector_size(4 * LANES), may_alias));
     _Alignas(64) double values[BATCH];
     for (size_t first = 0; first < count; first += BATCH) {
