@@ -1,1 +1,1 @@
-"""The `exact` engine: NumPy and the C kernel, with portable bits in float32."""
+"""The `exact` engine: float32 with the same bits on any CPU or NVIDIA GPU."""

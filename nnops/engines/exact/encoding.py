@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from nnops import kernels
+from nnops.engines.exact.failures import cannot_broadcast, division_by_zero
 from nnops.engines.exact.planner.calls import Buffer, Repetition, View
 from nnops.engines.exact.planner.plan import Plan
 from nnops.engines.exact.script import Script, Stage
-from nnops.errors import EngineError, ShapeError
 from nnops.graph.sizes import Dim, Size, Symbol, symbols_in_order
 
 _NO_MEMORY, _BAD_SIZES = -2, -4
@@ -20,9 +20,7 @@ _NO_MEMORY, _BAD_SIZES = -2, -4
 def _failure(code: int, a: int, b: int) -> Exception:
     if code == _NO_MEMORY:
         return MemoryError("there is not enough memory for this step; nothing was assigned")
-    if code == _BAD_SIZES:
-        return ShapeError(f"cannot broadcast axes of sizes {a} and {b}")
-    return EngineError("integer division by zero")
+    return cannot_broadcast(a, b) if code == _BAD_SIZES else division_by_zero()
 
 
 def encode(plan: Plan) -> "kernels.native.Plan":

@@ -14,9 +14,9 @@ import numpy as np
 from nnops import kernels
 from nnops.engines.exact.cuda.arrays import simplified
 from nnops.engines.exact.cuda.launches import WARP, Recorder
-from nnops.errors import EngineError
+from nnops.engines.exact.failures import division_by_zero
+from nnops.engines.exact.planner.fusion import ROW_SUMS, SOFTMAXES
 
-_SUMS, _SOFTMAXES = ("sum", "blocked_sum"), ("softmax", "log_softmax")
 _DIVISIONS = ("int_floor_divide", "int_mod")
 
 
@@ -53,19 +53,11 @@ def fused(r: Recorder, table: np.ndarray, *arguments: Any) -> None:
     sizes, strides = simplified(layout, input_count, kept=keeps_rows)
     items = math.prod(sizes[:-1]) * WARP if keeps_rows else math.prod(sizes)
     may_fail = any(link.operation in _DIVISIONS for link in links)
-    failure = (r.failure, r.error_code(_divided_by_zero)) if may_fail else (0, 0)
-    if keeps_rows:
-        steps = [each.pop() for each in strides]
-        width = [sizes.pop(), *steps]
-    else:
-        width = []
+    failure = (r.failure, r.error_code(division_by_zero)) if may_fail else (0, 0)
+    width = [sizes.pop(), *(each.pop() for each in strides)] if keeps_rows else []
     numbers = *width, math.prod(sizes), *sizes, *(n for each in strides for n in each)
     code = _definition(links, len(sizes), keeps_rows)
     r.launch(code, "Chain", items, *outputs, *failure, *inputs, *numbers, written=output_count + 1)
-
-
-def _divided_by_zero(*values: int) -> Exception:
-    return EngineError("integer division by zero")
 
 
 @functools.cache
@@ -103,10 +95,10 @@ class _Writer:
 
     def by_rows(self) -> Iterator[str]:
         for n, link in enumerate(self._links):
-            if link.operation in (*_SUMS, *_SOFTMAXES):
+            if link.operation in (*ROW_SUMS, *SOFTMAXES):
                 (x,) = link.operands
                 term = f"[&](int64_t i) {{ {self._within_row([x])} return v{x}; }}"
-                if link.operation in _SUMS:
+                if link.operation in ROW_SUMS:
                     yield f"const float v{n} = row_{link.operation}(width, {term});"
                 else:
                     yield f"const Softmax row{n}(width, {term});"
@@ -134,7 +126,7 @@ class _Writer:
             value = self._loaded(link)
         elif link.operation in ("store", "expand"):
             value = operands[0]
-        elif link.operation in _SOFTMAXES:
+        elif link.operation in SOFTMAXES:
             value = f"row{n}.{link.operation}({operands[0]})"
         else:
             if link.operation in _DIVISIONS:

@@ -4,7 +4,6 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from nnops.engines.exact.cuda.arrays import transfer
 from nnops.engines.exact.cuda.host import HostWork
 from nnops.engines.exact.cuda.launches import Launch, Place, Recorder, as_nodes, places
 from nnops.engines.exact.cuda.reader import Reader
-from nnops.engines.exact.planner.calls import Buffer
+from nnops.engines.exact.planner.calls import Buffer, View
 from nnops.engines.exact.planner.plan import Plan, planned
 from nnops.engines.exact.script import Script
 from nnops.graph import Program, Variable, variable
@@ -21,9 +20,7 @@ from nnops.kernels.cuda.device import Device, Memory, aligned
 # A function keeps its latest recordings: those that fit in a share of the card, within bounds.
 _FEW_RECORDINGS, _MOST_RECORDINGS, _SHARE_OF_CARD = 4, 1024, 1 / 8
 _LAUNCH_BYTES = 40 << 10  # that the driver takes for each launch of a graph, as measured on an H100
-_SMALL_SCRATCH = (
-    1 << 24
-)  # bytes, below which it doubles, since a loop may ask for more at each step
+_SMALL_SCRATCH = 1 << 24  # bytes. Below that it doubles, as a loop may ask for more at each step.
 
 Shape = tuple[int, ...]
 
@@ -123,7 +120,7 @@ class Recording:
             reader.give(view, [reader.size(view.count)], _whole(memory))
         reader.follow(script.steps)
 
-        def described(view: Any) -> tuple[Shape, int]:
+        def described(view: View) -> tuple[Shape, int]:
             shape = tuple(map(reader.size, view.sizes))
             return shape, math.prod(shape) * view.dtype.itemsize
 

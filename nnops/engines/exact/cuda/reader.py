@@ -11,9 +11,9 @@ from nnops.engines.exact.cuda.host import HostWork, calling_back, loading
 from nnops.engines.exact.cuda.launches import Place, Recorder
 from nnops.engines.exact.cuda.products import PRODUCTS
 from nnops.engines.exact.cuda.recurrent import RECURRENT
+from nnops.engines.exact.failures import cannot_broadcast, division_by_zero
 from nnops.engines.exact.planner.calls import Buffer, Check, Repetition, View
 from nnops.engines.exact.script import Stage
-from nnops.errors import EngineError, ShapeError
 from nnops.graph.sizes import Dim, Size, Symbol, symbols_in_order
 from nnops.kernels.cuda.device import Memory
 
@@ -22,13 +22,13 @@ ROWS: dict[str, Row] = {**ARRAYS, **PRODUCTS, **RECURRENT, "fused": fused}
 
 def _floor_divide(a: int, b: int) -> int:
     if not b:
-        raise EngineError("integer division by zero")
+        raise division_by_zero()
     return a // b
 
 
 def _broadcast(a: int, b: int) -> int:
     if a != b and 1 not in (a, b):
-        raise ShapeError(f"cannot broadcast axes of sizes {a} and {b}")
+        raise cannot_broadcast(a, b)
     return b if a == 1 else a
 
 

@@ -97,6 +97,10 @@ class Builder:
         if not sizes.is_natural(a - b):
             self._require("require_at_least", a, b, message, kind)
 
+    def require_natural(self, shape: Sequence[Dim]) -> None:
+        for size in shape:
+            self.require_at_least(size, 0, "a size cannot be negative, got {}")
+
     def require_shape(self, what: str, have: Sequence[Dim], want: Sequence[Dim]) -> None:
         for axis, (a, b) in enumerate(zip(have, want, strict=True)):
             self.require_equal(a, b, f"{what} has size {{}} on axis {axis}, and needs {{}}")

@@ -12,6 +12,8 @@ import numpy as np
 from nnops.graph.sizes import Dim, Size
 from nnops.graph.traversal import post_order
 
+PACKING = ("pack", "pack_rnn")
+
 
 @dataclass(eq=False)
 class Buffer:
@@ -139,6 +141,11 @@ class Call:
 
     def add(self, kernel: str, *operands: Any) -> None:
         self.instructions.append(Instruction(kernel, list(operands)))
+
+    @property
+    def is_packing(self) -> bool:
+        """Whether it lays weights out for a product, which is worth doing only once."""
+        return bool(self.instructions) and self.instructions[-1].kernel in PACKING
 
     def new(self, sizes: Sequence[Dim], dtype: Any = np.float32) -> View:
         return View.new(sizes, dtype, self)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from nnops.engines.exact.planner.builder import Builder
-from nnops.engines.exact.planner.calls import Buffer, Call, Repetition, View
+from nnops.engines.exact.planner.calls import PACKING, Buffer, Call, Repetition, View
 from nnops.engines.exact.planner.sharing import Sharing, row_sharing
 from nnops.graph import Program, Spec, Tensor, apply, as_tensor, items, make_placeholder
 from nnops.graph.compose import cast, size
@@ -19,7 +19,6 @@ from nnops.graph.spec import INT64
 Planner = Callable[[Builder, Program, Sequence[Tensor]], Sequence[Tensor]]
 
 _ENDLESS = 2**62
-_PACKING = ("pack", "pack_rnn")
 
 
 class _Body:
@@ -167,7 +166,7 @@ def _guarded(b: Builder, body: _Body) -> Iterator[None]:
     body.loop.body.append(entry)
     yield
     for call in b.calls_since(entry):
-        if call.instructions and call.instructions[-1].kernel in _PACKING:
+        if call.is_packing:
             _released(call, entry)
 
 
@@ -178,7 +177,7 @@ def _released(call: Call, entry: Call) -> bool:
     operands = [x for each in call.instructions for x in each.operands]
     views = [x for x in operands if isinstance(x, View)]
     is_free = (
-        all(each.kernel in ("copy", *_PACKING) for each in call.instructions)
+        all(each.kernel in ("copy", *PACKING) for each in call.instructions)
         and not any(isinstance(x, Size) for x in operands)
         and all(x.is_surely_inside for x in views)
         and all(x.buffer.writer in (None, call) or _released(x.buffer.writer, entry) for x in views)

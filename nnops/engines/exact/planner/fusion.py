@@ -21,11 +21,11 @@ Sizes = tuple[Dim, ...]
 
 _MOST_NODES, _MOST_INPUTS = 48, 30  # within the C code's limits, whatever the mix of links
 _MOST_RECOMPUTED = 8
-_ROW_SUMS, _SOFTMAXES = ("sum", "blocked_sum"), ("softmax", "log_softmax")
+ROW_SUMS, SOFTMAXES = ("sum", "blocked_sum"), ("softmax", "log_softmax")
 # The multiply-adds that take as long as one element. Any other operation is cheap.
 _COSTS = {
-    **dict.fromkeys(("exp", "tanh", "sigmoid", "sqrt", *_ROW_SUMS), 16),
-    **dict.fromkeys(("log", "log1p", "expm1", "erf", *_SOFTMAXES), 64),
+    **dict.fromkeys(("exp", "tanh", "sigmoid", "sqrt", *ROW_SUMS), 16),
+    **dict.fromkeys(("log", "log1p", "expm1", "erf", *SOFTMAXES), 64),
     **dict.fromkeys(("sin", "cos", "power", "floor_divide", "mod"), 256),
 }
 _LANEWISE = {
@@ -38,10 +38,10 @@ _KINDS = {"f": "float", "b": "bool", "i": "int", "u": "int"}
 
 
 def is_fusible(node: Tensor) -> bool:
-    if node.primitive in _ROW_SUMS:
+    if node.primitive in ROW_SUMS:
         x = node.inputs[0]
         return x.dtype.kind == "f" and x.ndim > 1 and node.attrs["axes"] == (x.ndim - 1,)
-    return node.primitive in _LANEWISE or node.primitive in _SOFTMAXES
+    return node.primitive in _LANEWISE or node.primitive in SOFTMAXES
 
 
 @dataclass(eq=False)
@@ -54,7 +54,7 @@ class Chain:
 
     @property
     def keeps_rows(self) -> bool:
-        return any(per_row or x.primitive in _SOFTMAXES for x, per_row in self.per_row.items())
+        return any(per_row or x.primitive in SOFTMAXES for x, per_row in self.per_row.items())
 
 
 class Fuser:
@@ -104,9 +104,9 @@ class Fuser:
                 chain.inputs[x] = self._view(x)
 
     def _domain(self, node: Tensor) -> tuple[Sizes, bool]:
-        if node.primitive in _ROW_SUMS:
+        if node.primitive in ROW_SUMS:
             return node.inputs[0].sizes, True
-        for x in node.inputs if node.primitive not in _SOFTMAXES else ():
+        for x in node.inputs if node.primitive not in SOFTMAXES else ():
             chain = self.chain_of.get(x)
             is_per_row = chain and chain.per_row[x] and x.sizes == node.sizes
             if chain and is_per_row and self._joins(x, chain.domain) and chain.domain[-1] != 1:
@@ -115,8 +115,9 @@ class Fuser:
 
     def _joins(self, x: Tensor, domain: Sizes) -> bool:
         chain = self.chain_of.get(x)
-        is_open = chain is not None and chain.call is None
-        return is_open and chain.domain == domain and x.ndim == len(domain)  # type: ignore[union-attr]
+        if chain is None or chain.call:
+            return False
+        return chain.domain == domain and x.ndim == len(domain)
 
     def _recomputed(self, x: Tensor) -> list[Tensor]:
         """The nodes that give `x` again from one full tensor, if that beats keeping it."""
@@ -180,7 +181,7 @@ def emit(
         if node.primitive == "broadcast_to":
             found[node, False] = value(node.inputs[0], False)
         else:
-            operands = [value(x, per_row and node.primitive not in _ROW_SUMS) for x in node.inputs]
+            operands = [value(x, per_row and node.primitive not in ROW_SUMS) for x in node.inputs]
             found[node, per_row] = link(_operation(node), node, per_row, *operands)
     for output, node in enumerate(chain.outputs):
         at = found[node, per_row := chain.per_row[node]]

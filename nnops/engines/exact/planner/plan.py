@@ -6,6 +6,8 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from nnops.engines.exact.planner.builder import Builder
 from nnops.engines.exact.planner.calls import Buffer, Call, Check, View
 from nnops.engines.exact.planner.fusion import Chain, emit
@@ -19,7 +21,6 @@ Step = Buffer | Call
 
 _MOST_SLOTS = 32  # that fit on the stack, so that an update cannot run out of memory halfway
 _MAY_FAIL = ("floor_divide", "mod")
-_PACKING = ("pack", "pack_rnn")
 
 
 @dataclass
@@ -187,8 +188,7 @@ def _cacheable(roots: Sequence[Step], fixed: set[Buffer]) -> list[list[Buffer]]:
     kept: set[Step] = set()
 
     def uncached(step: Step) -> Sequence[Step]:
-        is_packing = isinstance(step, Call) and step.instructions[-1].kernel in _PACKING
-        if isinstance(step, Call) and step in leaders and is_packing:
+        if isinstance(step, Call) and step in leaders and step.is_packing:
             kept.add(step)
             return ()
         if step in leaders:
@@ -220,6 +220,5 @@ def _has_known_sizes(step: Step) -> bool:
 def _cache(buffers: list[Buffer], variables: dict[Variable, View]) -> Plan:
     owners = {view.buffer: variable for variable, view in variables.items()}
     read = [owners[step] for step in needed(buffers) if step in owners]
-    byte = View.new((), "uint8").dtype
-    outputs = [View(buffer, byte, (buffer.nbytes,), (1,)) for buffer in buffers]
+    outputs = [View(buffer, np.dtype("uint8"), (buffer.nbytes,), (1,)) for buffer in buffers]
     return Plan([], {v: variables[v] for v in read}, [*buffers], outputs, {}, [], [], [])

@@ -86,10 +86,8 @@ class _Recurrence:
 
     def _weights(self, flat: View, slot: int) -> list[View]:
         """Where `W`, `R`, `bW` and `bR` start in cuDNN's buffer."""
-        starts, half = (
-            [0, *itertools.accumulate(map(math.prod, self._blocks))],
-            len(self._blocks) // 2,
-        )
+        starts = [0, *itertools.accumulate(map(math.prod, self._blocks))]
+        half = len(self._blocks) // 2
         return [flat.at(starts[2 * slot + i]) for i in (0, 1, half, half + 1)]
 
     def _packed(self, slot: int) -> View:
@@ -141,7 +139,10 @@ def _rnn_gradient(b: Builder, node: Tensor, *operands: Tensor) -> list[View]:
     (dy, *dfinals), inputs = gradients_and_inputs(operands[length + 1 :], node.attrs["mode"])
     if not (recurrence := b.shared.get(("recurrence", *operands[length].inputs[:1]))):
         recurrence = _Recurrence(b, inputs, node.attrs)
-        recurrence.resume(operands[: length + 1]) if length else recurrence.forward(taped=True)
+        if length:
+            recurrence.resume(operands[: length + 1])
+        else:
+            recurrence.forward(taped=True)
     return recurrence.backward(dy, dfinals, node.attrs["needs_dx"])
 
 

@@ -1,47 +1,29 @@
 """Giving each node of a program its calls."""
 
-import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
-
-from nnops.engines.exact.plain import PLAIN
 from nnops.engines.exact.planner.arrays import COMPUTING, MOVING, Row, size_as_tensor
 from nnops.engines.exact.planner.builder import Builder
-from nnops.engines.exact.planner.calls import View
 from nnops.engines.exact.planner.control import CONTROL
 from nnops.engines.exact.planner.fusion import is_fusible
+from nnops.engines.exact.planner.host import ON_HOST, on_host, runs_in_kernel
 from nnops.engines.exact.planner.products import PRODUCTS, finished_by_product
 from nnops.engines.exact.planner.recurrent import RECURRENT
-from nnops.errors import NNOpsError, OutOfRangeError, ShapeError
 from nnops.graph import Program, Tensor, apply, fill_shape
 from nnops.graph.build import apply_sized
-from nnops.graph.primitives.control import debug_print
 from nnops.graph.registry import size_inputs
 from nnops.graph.sizes import Size
 
 _UNCHANGED = ("identity", "stop_gradient")
-_WIDE_AND_NARROW = (np.dtype(np.float64), np.dtype(np.float16))
-_EXCHANGING: dict[str, Row] = {
-    "ordered_all_reduce": lambda *inputs, call, **_: call(*inputs),
-    "debug_print": debug_print,
-}
-_ON_HOST: dict[str, Row] = {**PLAIN, **_EXCHANGING}
 
 
 def supports(node: Tensor) -> bool:
     if node.primitive in _ANY_DTYPE or node.primitive in ("size", *CONTROL, *_UNCHANGED):
         return True
-    if not _runs_in_kernel(node):
-        return node.primitive in _ON_HOST
+    if not runs_in_kernel(node):
+        return node.primitive in ON_HOST
     return node.primitive in _ROWS or is_fusible(node)
-
-
-def _runs_in_kernel(node: Tensor) -> bool:
-    has_dtypes = not any(x.dtype in _WIDE_AND_NARROW for x in (node, *node.inputs))
-    return has_dtypes and node.primitive not in _EXCHANGING
 
 
 def prepared(program: Program, given: dict[Tensor, Tensor] | None = None) -> Program:
@@ -50,7 +32,7 @@ def prepared(program: Program, given: dict[Tensor, Tensor] | None = None) -> Pro
     def simpler(node: Tensor, inputs: list[Tensor]) -> Tensor | None:
         if node.primitive in _UNCHANGED:
             return inputs[0]
-        if node.attrs.get("distribution") == "normal" and _runs_in_kernel(node):
+        if node.attrs.get("distribution") == "normal" and runs_in_kernel(node):
             return _normal(node, *inputs)
         if node.primitive not in ("reshape", "broadcast_to"):
             return None
@@ -85,15 +67,14 @@ def translate(b: Builder, program: Program) -> None:
 def _translate_node(b: Builder, node: Tensor) -> None:
     if size_inputs(node):
         b.load_sizes(node.sizes)
-        for size in node.sizes:
-            b.require_at_least(size, 0, "a size cannot be negative, got {}")
+        b.require_natural(node.sizes)
     value = None if node.ndim or node.symbolic is None else node.symbolic.item()
     if node.primitive == "size" or (isinstance(value, Size) and not value.from_data):
         b.values[node] = size_as_tensor(b, node)
     elif node.primitive in CONTROL:
         b.values[node] = CONTROL[node.primitive](b, _body, node)
-    elif node.primitive not in _ANY_DTYPE and not _runs_in_kernel(node):
-        b.values[node] = _on_host(b, node)
+    elif node.primitive not in _ANY_DTYPE and not runs_in_kernel(node):
+        b.values[node] = on_host(b, node)
     elif (finished := finished_by_product(b, node)) is not None:
         b.values[node] = finished
     elif is_fusible(node) or (
@@ -107,42 +88,6 @@ def _translate_node(b: Builder, node: Tensor) -> None:
 def _body(b: Builder, body: Program, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     translate(b, body := prepared(body, dict(zip(body.inputs, inputs, strict=True))))
     return body.outputs
-
-
-def _on_host(b: Builder, node: Tensor) -> View | list[View]:
-    """Python computes in the dtypes that the kernel lacks, prints, and talks to other workers."""
-    inputs, call = list(map(b.contiguous, node.inputs)), b.call()
-    outputs = [call.new(*spec) for spec in node.parts or [(node.sizes, node.dtype)]]
-    for size in node.sizes:
-        b.require_at_least(size, 0, "a size cannot be negative, got {}")
-    row = functools.partial(_ON_HOST[node.primitive], **node.attrs)
-    kinds = [(x.ndim, x.dtype) for x in node.inputs]
-    callback = functools.partial(_call_numpy, row, kinds, [y.dtype for y in outputs])
-    sizes = [size for view in inputs for size in view.sizes]
-    arrays = [n for view in (*inputs, *outputs) for n in (view, view.count * view.dtype.itemsize)]
-    call.is_pure = node.primitive not in _EXCHANGING
-    call.add("host", callback, len(sizes), len(inputs), *sizes, *arrays)
-    return outputs if node.parts else outputs[0]
-
-
-def _call_numpy(
-    row: Row, kinds: Sequence[tuple[int, np.dtype]], dtypes: Sequence[np.dtype], *given: Any
-) -> list[np.ndarray]:
-    sizes, contents = iter(given), given[len(given) - len(kinds) :]
-    arrays = [
-        np.frombuffer(content, dtype).reshape([next(sizes) for _ in range(rank)])
-        for content, (rank, dtype) in zip(contents, kinds, strict=True)
-    ]
-    try:
-        with np.errstate(all="ignore"):
-            found = row(*arrays)
-    except NNOpsError:
-        raise
-    except (IndexError, ValueError) as error:
-        raise (OutOfRangeError if isinstance(error, IndexError) else ShapeError)(
-            str(error)
-        ) from error
-    return list(map(np.asarray, found if isinstance(found, list) else [found], dtypes))
 
 
 _ANY_DTYPE = {*MOVING, "checked_lengths"}
