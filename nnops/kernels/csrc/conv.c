@@ -16,6 +16,7 @@ typedef struct {
     float *to, *scratch;
     size_t stride; /* of a flattened window in the scratch */
     Finish finish;
+    size_t tasks; /* of a convolution, each with at most WINDOWS_AT_ONCE */
 } Job;
 
 INLINE size_t window_size(const Windows *w) { return w->y.taps * w->x.taps * w->channels; }
@@ -89,7 +90,8 @@ static void conv_task(void *context, size_t index, int worker)
 {
     const Job *job = context;
     const Windows *w = &job->shape;
-    size_t first = index * WINDOWS_AT_ONCE, count = MIN(WINDOWS_AT_ONCE, window_count(w) - first);
+    const size_t first = even_cut(window_count(w), ROW_UNIT, job->tasks, index);
+    const size_t count = even_cut(window_count(w), ROW_UNIT, job->tasks, index + 1) - first;
     float *flat = job->scratch + (size_t)worker * WINDOWS_AT_ONCE * job->stride;
     flatten(job, first, count, flat);
     Product p = {.a = flat, .a_stride = job->stride, .packed = job->packed,
@@ -110,11 +112,13 @@ bool conv(const Windows *w, const float *image, const float *packed, float *feat
         return true;
     }
     Job job = {.shape = *w, .from = image, .packed = packed, .to = features, .finish = finish};
-    size_t tasks = ceil_div(window_count(w), WINDOWS_AT_ONCE);
-    threads = (int)MIN((size_t)threads_for(w, threads), tasks);
+    threads = threads_for(w, threads);
+    job.tasks = MIN(round_up(ceil_div(window_count(w), WINDOWS_AT_ONCE), threads),
+                    ceil_div(window_count(w), ROW_UNIT));
+    threads = (int)MIN((size_t)threads, job.tasks);
     if (!allocate_scratch(&job, threads))
         return false;
-    parallel(threads, tasks, conv_task, &job);
+    parallel(threads, job.tasks, conv_task, &job);
     free_aligned(job.scratch);
     return true;
 }
@@ -134,7 +138,8 @@ static void conv_pool_task(void *context, size_t index, int worker)
     float *pooled = job.to + index * p->y.windows * p->x.windows * p->channels;
     job.from += index * image_size(&job.shape);
     job.to = both->maps + worker * round_up(image_size(p), PANEL);
-    for (size_t task = 0; task * WINDOWS_AT_ONCE < p->y.pixels * p->x.pixels; task++) {
+    job.tasks = ceil_div(window_count(&job.shape), WINDOWS_AT_ONCE);
+    for (size_t task = 0; task < job.tasks; task++) {
         if (interrupted())
             return;
         conv_task(&job, task, worker);

@@ -35,6 +35,12 @@ enum {
 INLINE size_t ceil_div(size_t n, size_t d) { return (n + d - 1) / d; }
 INLINE size_t round_up(size_t n, size_t d) { return ceil_div(n, d) * d; }
 
+/* Where a `part` starts, if `total` items are cut into nearly equal `parts` of whole `unit`s. */
+INLINE size_t even_cut(size_t total, size_t unit, size_t parts, size_t part)
+{
+    return MIN(total, (size_t)((unsigned __int128)ceil_div(total, unit) * part / parts) * unit);
+}
+
 #include "vector/integers.h"
 
 /* A row stride of an odd number of cache lines, so that rows do not compete for cache sets. */
@@ -148,6 +154,8 @@ void pack(const float *from, size_t stride, size_t depth, size_t columns, float 
 void pack_matrix(Matrix, float *packed, int threads);
 
 /* ---- isa_*.c: the code that is compiled once for each instruction set ---- */
+
+enum { ROW_UNIT = 6 }; /* a product is quickest on a multiple of so many rows */
 
 /* c[rows, columns] = start + a[rows, depth] b. `start` may be NULL, `c`, or one row (stride 0). */
 typedef struct {

@@ -1,24 +1,27 @@
 /* Matrix products, cut into blocks of outputs for the threads. */
 #include "kernel.h"
 
+enum { COLUMN_UNIT = 4 * PANEL };
+
 typedef struct {
     Product whole;
     bool is_transposed;
     Finish finish;
-    size_t height, width, across; /* the size of a block, and how many make up a row */
+    size_t down, across; /* how many blocks make up a column, and a row */
 } Blocks;
 
 static void multiply_block(void *context, size_t index, int worker)
 {
     const Blocks *blocks = context;
-    size_t left = index % blocks->across * blocks->width;
-    size_t top = index / blocks->across * blocks->height;
+    const size_t i = index / blocks->across, j = index % blocks->across;
     Product p = blocks->whole;
+    const size_t top = even_cut(p.rows, ROW_UNIT, blocks->down, i);
+    const size_t left = even_cut(p.columns, COLUMN_UNIT, blocks->across, j);
     p.a += blocks->is_transposed ? top : top * p.a_stride;
     p.packed += left * p.depth;
     p.c += top * p.c_stride + left;
-    p.rows = MIN(blocks->height, p.rows - top);
-    p.columns = MIN(blocks->width, p.columns - left);
+    p.rows = even_cut(p.rows, ROW_UNIT, blocks->down, i + 1) - top;
+    p.columns = even_cut(p.columns, COLUMN_UNIT, blocks->across, j + 1) - left;
     (blocks->is_transposed ? isa->multiply_transposed : isa->multiply)(&p);
 
     Finish finish = blocks->finish;
@@ -47,11 +50,11 @@ void matmul(Matrix a, const float *packed, float *c, size_t columns, Finish fini
     };
     size_t wanted = threads == 1 ? 1 : 4 * (size_t)threads;
     size_t across = ceil_div(wanted, ceil_div(rows, a.is_transposed ? 12 : 96));
-    blocks.width = MIN(1024, round_up(ceil_div(columns, across), 4 * PANEL));
-    blocks.across = ceil_div(columns, blocks.width);
+    size_t width = MIN(1024, round_up(ceil_div(columns, across), COLUMN_UNIT));
+    blocks.across = ceil_div(columns, width);
     size_t down = MAX(ceil_div(rows, 96), ceil_div(wanted, blocks.across));
-    blocks.height = round_up(ceil_div(rows, round_up(down, blocks.across > 1 ? 1 : threads)), 6);
-    parallel(threads, ceil_div(rows, blocks.height) * blocks.across, multiply_block, &blocks);
+    blocks.down = MIN(ceil_div(rows, ROW_UNIT), round_up(down, blocks.across > 1 ? 1 : threads));
+    parallel(threads, blocks.down * blocks.across, multiply_block, &blocks);
 }
 
 enum { PARTIAL_FLOATS = 1 << 18, RUN = 4096 };

@@ -5,7 +5,7 @@
  */
 
 enum {
-    TILE_ROWS = 6,
+    TILE_ROWS = ROW_UNIT,
     TILE_PANELS = 4,
     GATHERED = 8,       /* floats that hold a tile's rows for one term, if `a` is transposed ... */
     GATHERED_TILES = 8, /* ... and how many tiles are gathered at once */
