@@ -14,6 +14,8 @@ theme:
       scheme: slate
       primary: teal
 
+extra_css: [wide.css]
+
 # The site is also read from a folder, with no server.
 use_directory_urls: false
 
@@ -51,7 +53,7 @@ plugins:
             show_source: false
 
 nav:
-  - index.md
+  - Home: index.md
   - Guide:
       - install.md
       - guide/first-model.md

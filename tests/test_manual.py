@@ -7,7 +7,7 @@ import sys
 import types
 
 import pytest
-from support import ROOT
+from support import ROOT, run_python
 
 import nnops
 from nnops import backend as K
@@ -110,3 +110,13 @@ def test_every_public_name_has_a_docstring(module):
         if not (inspect.getdoc(value) if "." in name else value.__doc__)
     ]
     assert missing == []
+
+
+@pytest.mark.slow
+def test_the_reference_shows_every_public_name(tmp_path):
+    pytest.importorskip("mkdocstrings")
+    run_python("from mkdocs.__main__ import cli; cli()", "build", "-d", tmp_path, cwd=ROOT)
+    pages = " ".join(map(text_of, tmp_path.glob("reference/*.html")))
+    shown = set(re.findall(r' id="nnops[\w.]*\.(\w+)"', pages))
+    names = {name for module in MODULES for name, _ in public(module) if "." not in name}
+    assert names - shown == set()
