@@ -10,7 +10,7 @@ from nnops.graph import Spec, Tensor, Variable, make_placeholder, rewrite
 from nnops.graph.passes.lowering import handed_on
 from nnops.graph.primitives.regions import split_region
 from nnops.graph.program import reapplied
-from nnops.graph.traversal import post_order
+from nnops.graph.traversal import post_order, topological_order
 
 _REPORTED_AS = {"checked_lengths": "rnn"}
 
@@ -40,9 +40,7 @@ def explain(
         if (origin := _origin(order[order.index(node) :])) is None:
             return found
         # An op's inputs need not all be in `order`, which lacks what the step does not compute.
-        inputs = rewrite(
-            post_order(origin.inputs, lambda x: () if x in new else x.inputs), sized, new
-        )
+        inputs = rewrite(topological_order(origin.inputs, new), sized, new)
         objection = origin.objection([inputs[x] for x in origin.inputs], training)
         return objection or type(found)(f"{origin.place}: {found}")
 

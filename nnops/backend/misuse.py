@@ -10,7 +10,7 @@ from nnops import engines, kernels
 from nnops.backend.measures import measure_of
 from nnops.errors import ArgumentError
 from nnops.graph import Tensor, Update, Variable, constant_value, lower
-from nnops.graph.traversal import post_order
+from nnops.graph.traversal import topological_order
 from nnops.roles import BatchNormStatistic, OptimizerState, RandomState, has_roles
 
 _KEEPS_VALUES = ("identity", "cast", "reshape", "transpose", "index", "take", "by_mode", "update")
@@ -81,7 +81,7 @@ class TargetCheck:
 
 def _nodes_between(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
     fed = set(inputs)
-    return [x for x in post_order(outputs, lambda x: () if x in fed else x.inputs) if x not in fed]
+    return [x for x in topological_order(outputs, fed) if x not in fed]
 
 
 def _needs_only(inputs: Sequence[Tensor], tensor: Tensor) -> bool:

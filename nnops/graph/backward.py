@@ -13,7 +13,7 @@ from nnops.graph.build import apply, items
 from nnops.graph.compose import as_tensor, binary, reshaped, shaped_like, size, sizes_of, zeros
 from nnops.graph.registry import PRIMITIVES, Backward, Gradients, label
 from nnops.graph.tensor import Tensor
-from nnops.graph.traversal import post_order
+from nnops.graph.traversal import topological_order
 
 
 def constant_gradient(back: Backward, *inputs: Tensor, **_: object) -> Gradients:
@@ -31,7 +31,7 @@ def pull_back(
     given = [(y, shaped_like(dy, y)) for y, dy in seeds if dy is not None]
     active = set(targets)
     ends = set(targets if closed else ())
-    order = post_order([y for y, _ in given], lambda node: () if node in ends else node.inputs)
+    order = topological_order([y for y, _ in given], ends)
     for node in order:
         if not active.isdisjoint(node.inputs) and _passes_gradients(node):
             active.add(node)

@@ -1,6 +1,6 @@
 """Walking graphs. Nothing here recurses, so depth is no limit."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from nnops.graph.tensor import Tensor
@@ -24,8 +24,28 @@ def post_order(roots: Iterable[Node], children: Callable[[Node], Sequence[Node]]
     return order
 
 
-def topological_order(outputs: Iterable[Tensor]) -> list[Tensor]:
-    return post_order(outputs, lambda node: node.inputs)
+def pre_order(root: Node, children: Callable[[Node], Sequence[Node]]) -> list[Node]:
+    """Everything reachable from `root`, each once and before its children, by identity."""
+    found: dict[int, Node] = {}
+    pending = [root]
+    while pending:
+        if id(node := pending.pop()) not in found:
+            found[id(node)] = node
+            pending.extend(reversed(children(node)))
+    return list(found.values())
+
+
+def topological_order(outputs: Iterable[Tensor], ends: Container[Tensor] = ()) -> list[Tensor]:
+    """The nodes behind `outputs`, each after its inputs. The `ends` are listed, not entered."""
+    return post_order(outputs, lambda node: () if node in ends else node.inputs)
+
+
+def nested(value: Any) -> Iterator[Any]:
+    """`value` and all that its lists, tuples and dicts hold, those containers included."""
+    yield value
+    if isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from nested(item)
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 from nnops.graph import Spec, Tensor, make_placeholder
 from nnops.graph.mode import context
 from nnops.graph.spec import BOOL
-from nnops.graph.traversal import post_order, tensors_in, topological_order
+from nnops.graph.traversal import tensors_in, topological_order
 from nnops.module.mask_tracking import Mask, followed, masks_of
 from nnops.module.masks import step_mask_on
 from nnops.module.op import Op, place
@@ -44,7 +44,7 @@ def check_lengths_passed_over(op: Op, X: Any, outputs: Any, lengths: Any) -> Non
 
 def _mixes_steps(x: Tensor, outputs: list[Tensor]) -> bool:
     found: dict[Tensor, Mask] = {x: Mask(make_placeholder(Spec(x.sizes[:2], BOOL)))}
-    for node in post_order(outputs, lambda node: () if node is x else node.inputs):
+    for node in topological_order(outputs, {x}):
         source = node.inputs[0] if node.primitive == "item" else node
         for position, operand in enumerate(source.inputs):
             if operand not in found or node.parts is not None or node.primitive == "size":

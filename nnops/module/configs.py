@@ -11,7 +11,7 @@ from nnops.errors import ArgumentError, NNOpsError, UnsavableError
 from nnops.graph import PRIMITIVES, Variable
 from nnops.graph.arguments import defaults
 from nnops.graph.spec import DTYPES
-from nnops.graph.traversal import leaves
+from nnops.graph.traversal import leaves, nested
 from nnops.module.calling import runs_user_code
 from nnops.module.capture import trace_code
 from nnops.module.codec import Decoder, Encoder
@@ -98,7 +98,7 @@ def from_config(config: dict[str, Any], classes: Iterable[type[Op]] = ()) -> Any
     known = {cls.__name__: cls for cls in _subclasses(Op)}
     known |= {name: entry.cls for name, entry in BUILT_IN.items()}
     known |= {cls.__name__: cls for cls in classes}
-    labelled = {entry["$id"]: entry for entry in _entries(config) if "$id" in entry}
+    labelled = {x["$id"]: x for x in nested(config) if isinstance(x, dict) and "$id" in x}
     made: dict[int, Any] = {}
 
     def fetch(entry: dict[str, Any]) -> Any:
@@ -137,9 +137,3 @@ def from_config(config: dict[str, Any], classes: Iterable[type[Op]] = ()) -> Any
 
 def _subclasses(cls: type[Op]) -> list[type[Op]]:
     return [found for child in cls.__subclasses__() for found in (child, *_subclasses(child))]
-
-
-def _entries(data: Any) -> list[dict[str, Any]]:
-    inside = data.values() if isinstance(data, dict) else data if isinstance(data, list) else ()
-    found = [entry for item in inside for entry in _entries(item)]
-    return [data, *found] if isinstance(data, dict) else found

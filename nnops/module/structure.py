@@ -6,6 +6,7 @@ from typing import Any
 
 from nnops.errors import ArgumentError
 from nnops.graph import Tensor, Variable, topological_order
+from nnops.graph.traversal import pre_order
 from nnops.module.op import Op, type_name
 from nnops.module.registry import is_built_in
 
@@ -65,14 +66,7 @@ def children(op: Op) -> list[Op]:
 
 def walk(op: Op) -> list[Op]:
     """`op` and all below it, each once, parents first."""
-    found: dict[int, Op] = {}
-    pending = [op]
-    while pending:
-        current = pending.pop()
-        if id(current) not in found:
-            found[id(current)] = current
-            pending.extend(reversed(children(current)))
-    return list(found.values())
+    return pre_order(op, children)
 
 
 def revision(op: Op) -> int:

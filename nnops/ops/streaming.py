@@ -14,7 +14,7 @@ from nnops.graph.passes.streaming import NotCausal, State, Step, as_step
 from nnops.graph.passes.streaming.flows import joined, resized, steps_of
 from nnops.graph.sizes import Size
 from nnops.graph.spec import BOOL, compatible
-from nnops.graph.traversal import map_tensors, post_order, tensors_in, with_tensors
+from nnops.graph.traversal import map_tensors, tensors_in, with_tensors
 from nnops.module import NNOps, built_in, first_input, place, structure, type_name
 from nnops.module.calling import mark_built
 from nnops.module.parameters import create_state
@@ -154,7 +154,7 @@ class Stream(NNOps):
 
 
 def _extended(new: dict[Tensor, Tensor], wanted: list[Tensor]) -> dict[Tensor, Tensor]:
-    return rewrite(post_order(wanted, lambda x: () if x in new else x.inputs), given=new)
+    return rewrite(topological_order(wanted, new), given=new)
 
 
 def _named(states: list[State]) -> dict[str, State]:

@@ -14,7 +14,7 @@ from nnops.backend.functions import Function
 from nnops.backend.measures import Mode, measure_of, quotient, totals_of
 from nnops.graph import Tensor
 from nnops.graph.build import apply
-from nnops.graph.traversal import post_order
+from nnops.graph.traversal import post_order, topological_order
 
 Value = float | np.ndarray
 
@@ -38,7 +38,7 @@ Part = tuple[Tensor, Literal["sum", "mean", "join"]]  # and how its batches are 
 def fed_nodes(roots: Iterable[Tensor], inputs: Sequence[Tensor]) -> set[Tensor]:
     """The nodes behind `roots` that depend on the batch."""
     fed = set(inputs)
-    for node in post_order(roots, lambda node: () if node in fed else node.inputs):
+    for node in topological_order(roots, fed):
         if not fed.isdisjoint(node.inputs):
             fed.add(node)
     return fed

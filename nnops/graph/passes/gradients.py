@@ -11,7 +11,7 @@ from nnops.graph.program import Program, reapplied, rewrite, with_body
 from nnops.graph.registry import PRIMITIVES
 from nnops.graph.sizes import Dim
 from nnops.graph.tensor import Tensor
-from nnops.graph.traversal import post_order, topological_order
+from nnops.graph.traversal import topological_order
 
 
 def translate(program: Program, supports: Supports) -> Program:
@@ -71,8 +71,7 @@ def _tidied(gradients: list[Tensor], forward: Sequence[Tensor]) -> list[Tensor]:
         return thin if thin.sizes == node.sizes else reapplied(wide[0], [thin, *wide[0].inputs[1:]])
 
     done = {node: node for node in forward}
-    backward = post_order(gradients, lambda node: () if node in done else node.inputs)
-    new = rewrite(backward, rule, done)
+    new = rewrite(topological_order(gradients, done), rule, done)
     return [new[gradient] for gradient in gradients]
 
 

@@ -9,7 +9,7 @@ from nnops.graph.primitives.loops import Loop, split_inputs
 from nnops.graph.program import Program, reapplied, rewrite, with_body
 from nnops.graph.registry import PRIMITIVES
 from nnops.graph.tensor import Tensor
-from nnops.graph.traversal import post_order
+from nnops.graph.traversal import topological_order
 
 _WORTH_MOVING = ("matmul", "take")
 _REDUCING = ("sum", "max", "min")
@@ -43,7 +43,7 @@ def _hoisted(scan: Tensor) -> Tensor | list[Tensor]:
 
     # Slices stay inside, where they cost nothing and their gradients are joined at each step.
     ends = {node for node in gains if node.primitive != "index"}
-    nodes = post_order(body.outputs, lambda node: () if node in ends else node.inputs)
+    nodes = topological_order(body.outputs, ends)
     loop = Loop(scan.attrs["reverse"])
     given = {x: loop.carry(initial) for x, initial in first.items()} | captured
     given |= {x: loop.step(whole[x]) for x in (*stepped, *(x for x in nodes if x in ends))}

@@ -18,7 +18,7 @@ from nnops.graph.registry import PRIMITIVES, Signature, size_inputs
 from nnops.graph.sizes import Dim, Size, counts_rows, roots
 from nnops.graph.spec import INT64, Spec
 from nnops.graph.tensor import Tensor
-from nnops.graph.traversal import post_order
+from nnops.graph.traversal import topological_order
 
 Axes = Sequence[int | None]
 
@@ -126,8 +126,7 @@ class Rows:
                 self.mixers[inner] = self.mixers[x]
         sides = [inlined(body, [*fed, *captures]) for body in bodies_of(node).values()]
         outputs = [y for side in sides for y in side]
-        order = post_order(outputs, lambda x: () if x in self.nodes else x.inputs)
-        nodes = [x for x in order if x not in self.nodes]
+        nodes = [x for x in topological_order(outputs, self.nodes) if x not in self.nodes]
         self._inner.update(nodes)
         self._visit(nodes)
 

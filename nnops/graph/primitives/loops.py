@@ -14,7 +14,7 @@ from nnops.graph.registry import PRIMITIVES, Backward, Gradients, define
 from nnops.graph.sizes import roots
 from nnops.graph.spec import Spec
 from nnops.graph.tensor import Tensor
-from nnops.graph.traversal import post_order, topological_order
+from nnops.graph.traversal import topological_order
 
 Value = TypeVar("Value")
 # A size: known, or that of a node's input and axis, or `None` if it is neither.
@@ -146,8 +146,7 @@ def _scan_gradient(
     outputs = [*totals.values(), *(x for *_, xs in later for x in xs)]
 
     kept = {new[x]: x for x in _worth_keeping(body, carries)}
-    ends = {*own, *kept}
-    nodes = post_order(outputs, lambda node: () if node in ends else node.inputs)
+    nodes = topological_order(outputs, {*own, *kept})
     read = [node for node in nodes if node in kept]
     recording = Program.of(body.inputs, [*body.outputs, *map(kept.__getitem__, read)])
     attrs = {"carries": carries, "sequences": sequences, "reverse": reverse}

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nnops.graph.traversal import leaves, post_order
+from nnops.graph.traversal import leaves, nested, post_order
 
 Config = dict[str, Any]
 
@@ -159,8 +159,4 @@ def _is_reference(value: Any) -> bool:
 
 def _references(value: Any) -> Iterator[Any]:
     """Each `[layer, call, output, ...]` in `value`, and in the keywords that follow those."""
-    if isinstance(value, list | tuple) and _is_reference(value):
-        yield value
-    if isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _references(item)
+    return (x for x in nested(value) if isinstance(x, list | tuple) and _is_reference(x))

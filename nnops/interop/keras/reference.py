@@ -3,12 +3,12 @@
 import importlib
 import importlib.util
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from nnops.graph.traversal import leaves
+from nnops.graph.traversal import leaves, nested
 from nnops.interop.keras.config import built_in_class
 from nnops.interop.keras.saved import open_model
 
@@ -44,12 +44,8 @@ def run_keras(
     return [to_numpy(y) for y in leaves(_sorted(outputs))]
 
 
-def _objects(value: object) -> Iterator[dict[str, object]]:
-    if isinstance(value, dict) and "class_name" in value:
-        yield value
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _objects(item)
+def _objects(config: object) -> list[dict[str, object]]:
+    return [x for x in nested(config) if isinstance(x, dict) and "class_name" in x]
 
 
 def _is_inert(entry: dict[str, object]) -> bool:

@@ -1,6 +1,6 @@
 """What every converted layer has: checked settings, weights, ops and a way with masks."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar, dataclass_transform
 
@@ -10,7 +10,7 @@ from nnops import backend as K
 from nnops.errors import IncompatibleWeightsError
 from nnops.graph import Tensor, as_tensor, make_placeholder
 from nnops.graph.spec import compatible
-from nnops.graph.traversal import leaves, map_leaves
+from nnops.graph.traversal import leaves, map_leaves, pre_order
 from nnops.interop.arrays import LazyArray
 from nnops.interop.keras.config import Config, Place
 from nnops.interop.keras.settings import DataFormat
@@ -140,14 +140,9 @@ class Layer(_Declared):
     def since(self, major: int, minor: int) -> bool:
         return self.site.source.version >= (major, minor)
 
-    def walk(self) -> Iterator["Layer"]:
+    def walk(self) -> list["Layer"]:
         """This layer and those inside it, each once, in the order in which Keras saves them."""
-        seen, pending = set(), [self]
-        while pending:
-            if (layer := pending.pop()) not in seen:
-                seen.add(layer)
-                pending += reversed(layer.parts)
-                yield layer
+        return pre_order(self, lambda layer: layer.parts)
 
     def weight(self, name: str, *shape: int | None) -> np.ndarray:
         """An array of the file, whose shape is checked before it is read."""
