@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from nnops.graph import Tensor
-from nnops.graph.program import rewrite
+from nnops.graph.program import rewrite, with_inputs
 from nnops.graph.traversal import map_tensors, post_order, tensors_in
 
 Mode = Literal["min", "max"]
@@ -56,10 +56,7 @@ def substituted(values: list[Tensor], others: Mapping[Tensor, Tensor]) -> list[T
     def needs(node: Tensor) -> list[Tensor]:
         return [*node.inputs, *tensors_in(list(measure_of(node) or ()))]
 
-    def unchanged(node: Tensor, inputs: list[Tensor]) -> Tensor | None:
-        return node if all(a is b for a, b in zip(inputs, node.inputs, strict=True)) else None
-
-    new = rewrite(nodes := post_order(values, needs), unchanged, others)
+    new = rewrite(nodes := post_order(values, needs), with_inputs, others)
     for node in nodes:
         if measure := measure_of(node):
             declare(new[node], Measure(*map_tensors(new.__getitem__, list(measure))))

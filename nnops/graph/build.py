@@ -9,8 +9,8 @@ import numpy as np
 
 from nnops.errors import ArgumentError, DTypeError, ShapeError
 from nnops.graph.registry import PRIMITIVES, Primitive
-from nnops.graph.sizes import Dim
-from nnops.graph.spec import Spec, may_hold_sizes
+from nnops.graph.sizes import Dim, Size
+from nnops.graph.spec import Spec, frozen, may_hold_sizes
 from nnops.graph.tensor import Tensor
 from nnops.validate import MAX_RANK
 
@@ -34,8 +34,7 @@ def make_placeholder(spec: Spec, name: str | None = None) -> Tensor:
 
 def make_constant(array: np.ndarray, name: str | None = None) -> Tensor:
     """A constant that keeps `array`, which nothing else may write to."""
-    array = np.asarray(array, order="C")
-    array.flags.writeable = False
+    array = frozen(array)
     return Tensor("constant", (), {"value": array}, Spec(array.shape, array.dtype), name)
 
 
@@ -98,6 +97,13 @@ def as_size(scalar: Tensor) -> Dim:
     """The value of an int64 scalar, with its identity."""
     assert scalar.symbolic is not None
     return scalar.symbolic.item()
+
+
+def is_plain_size(x: Tensor) -> bool:
+    """Whether `x` is computed from shapes and constants alone."""
+    return x.symbolic is not None and not any(
+        isinstance(n, Size) and n.from_data for n in x.symbolic.flat
+    )
 
 
 def _follow_sizes(node: Tensor, record: Primitive) -> None:

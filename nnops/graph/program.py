@@ -36,6 +36,12 @@ def reapplied(node: Tensor, inputs: Sequence[Tensor]) -> Tensor:
     return apply(node.primitive, *inputs, **node.attrs) if inputs else node
 
 
+def with_inputs(node: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+    """`reapplied`, but `node` itself if these are the inputs that it has."""
+    is_same = all(new is old for new, old in zip(inputs, node.inputs, strict=True))
+    return node if is_same else reapplied(node, inputs)
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     """One step: from `inputs` and the variables' old values to `outputs` and their new values.

@@ -1,6 +1,7 @@
 """Static shapes and element types."""
 
 import functools
+import math
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -126,6 +127,12 @@ def as_array(value: Any, dtype: np.dtype | None = None, what: str = "a value") -
     return converted
 
 
+def frozen(array: np.ndarray) -> np.ndarray:
+    array = np.asarray(array, order="C")
+    array.flags.writeable = False
+    return array
+
+
 def compatible(a: Dims, b: Dims) -> bool:
     """Whether one array could have both shapes."""
     if len(a) != len(b):
@@ -164,12 +171,8 @@ def may_hold_sizes(shape: Dims, dtype: np.dtype) -> bool:
 
 
 def element_count(shape: Dims) -> int | None:
-    count = 1
-    for size in shape:
-        if size is None:
-            return None
-        count *= size
-    return count
+    known_sizes = [size for size in shape if size is not None]
+    return math.prod(known_sizes) if len(known_sizes) == len(shape) else None
 
 
 def as_axis(axis: Any, rank: int) -> int:

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Protocol, TypeVar
 import numpy as np
 
 from nnops.errors import ShapeError
-from nnops.graph.spec import Spec, as_array, compatible
+from nnops.graph.spec import Spec, as_array, compatible, frozen
 from nnops.graph.tensor import Tensor
 from nnops.roles import State, has_roles
 
@@ -43,12 +43,6 @@ def lock_across_forks() -> "threading.RLock":
 
 
 lock = lock_across_forks()
-
-
-def _frozen(array: np.ndarray) -> np.ndarray:
-    array = np.asarray(array, order="C")
-    array.flags.writeable = False
-    return array
 
 
 class Variable(Tensor):
@@ -85,7 +79,7 @@ class Variable(Tensor):
         self.initial: Any = None  # the number or named initializer that it started from, if any
         self.serial = next_serial()
         self._loader = value if callable(value) else None
-        self._host = None if callable(value) else _frozen(value)
+        self._host = None if callable(value) else frozen(value)
         self._storages: dict[Hashable, Storage] = {}
         self._current: tuple[Storage, ...] = ()  # the storages that hold the latest value
         self._lent: Storage | None = None
@@ -114,13 +108,13 @@ class Variable(Tensor):
             return host
         with lock:
             if self._loader is not None:
-                self._host, self._loader = _frozen(self._loader()), None
+                self._host, self._loader = frozen(self._loader()), None
             if self._host is None:
-                self._host = _frozen(self._current[0].read())
+                self._host = frozen(self._current[0].read())
             elif self._lent is not None:
                 latest = self._lent.read()
                 if latest.shape != self._host.shape or latest.tobytes() != self._host.tobytes():
-                    self._host, self._current = _frozen(latest), (self._lent,)
+                    self._host, self._current = frozen(latest), (self._lent,)
             return self._host
 
     def numpy(self) -> np.ndarray:
@@ -137,7 +131,7 @@ class Variable(Tensor):
     def write(self, array: np.ndarray) -> None:
         """Keep `array`, which must fit and which nothing else may write to, as the value."""
         with lock:
-            self._host, self._loader, self._current = _frozen(array), None, ()
+            self._host, self._loader, self._current = frozen(array), None, ()
             Variable.changes += 1
             if self._lent is not None:
                 self._lent.write(self._host)

@@ -8,7 +8,7 @@ from support import assert_same_bits, randn
 from nnops import backend as K
 from nnops import nnet as N
 from nnops.graph import PRIMITIVES, apply, lower, sizes
-from nnops.graph.passes.rows import find_rows
+from nnops.graph.passes.rows import _lined_up, find_rows
 from nnops.graph.primitives.indexing import slice_range
 from nnops.graph.registry import Primitive
 from nnops.graph.sizes import Size
@@ -92,7 +92,7 @@ def test_repeated_squaring_stays_small():
 
 def analysed(function, *shapes):
     inputs = [K.placeholder(shape) for shape in shapes or [(None, None, 4)]]
-    return find_rows(lower(inputs, [function(*inputs)], training=False), 0)
+    return _lined_up(lower(inputs, [function(*inputs)], training=False), 0)
 
 
 def rows_of(x):

@@ -1,5 +1,6 @@
 """Replacing each `gradients` node by the nodes that compute it, so that no engine has to."""
 
+import operator
 from collections.abc import Hashable, Sequence
 
 from nnops.graph.backward import or_zeros, pull_back
@@ -89,9 +90,7 @@ def _with_shared_scans(program: Program) -> Program:
         if node.primitive != "scan":
             return None
         full = fullest[loop(node)]
-        if not all(
-            map(lambda a, b: a is b, node.attrs["body"].outputs, full.attrs["body"].outputs)
-        ):
+        if not all(map(operator.is_, node.attrs["body"].outputs, full.attrs["body"].outputs)):
             return None
         return made.setdefault(full, reapplied(full, inputs))
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnops.graph.build import apply, as_size, constant_value, make_placeholder
+from nnops.graph.build import apply, as_size, constant_value, is_plain_size, make_placeholder
 from nnops.graph.compose import cast, size
 from nnops.graph.passes.decomposition import decompose
 from nnops.graph.primitives.bodies import inlined
@@ -201,10 +201,10 @@ class Rows:
         )
 
     def _trace_mixing(self, node: Tensor) -> None:
-        if _is_plain_size(node) and not _uses_batch(np.asarray(node.symbolic).flat):
+        if is_plain_size(node) and not _uses_batch(np.asarray(node.symbolic).flat):
             return
         # Sizes show in the shape, which is looked at below, and any random numbers will do.
-        ignored = [x for x in size_inputs(node) if _is_plain_size(x)]
+        ignored = [x for x in size_inputs(node) if is_plain_size(x)]
         ignored += node.inputs[: node.primitive == "random"]
         cut_at = self.cuts[node].inputs if node in self.cuts else [None] * len(node.inputs)
         used = [(x, axis) for x, axis in zip(node.inputs, cut_at, strict=True) if x not in ignored]
@@ -249,7 +249,7 @@ class Rows:
             return offsets[0]
         if node.primitive in ("add", "subtract"):
             return offsets[0] + (offsets[1] if node.primitive == "add" else -offsets[1])
-        factors = [as_size(x) for x in node.inputs if not x.ndim and _is_plain_size(x)]
+        factors = [as_size(x) for x in node.inputs if not x.ndim and is_plain_size(x)]
         return sum(offsets) * factors[0] if node.primitive == "multiply" and factors else None
 
     def _takes_own_rows(self, node: Tensor) -> bool:
@@ -263,13 +263,11 @@ class Rows:
         return True
 
 
-def find_rows(program: Program, axis: int | None = None) -> Rows:
-    """The analysis with the rows on `axis` of the first input, or on the better of its first two.
+def find_rows(program: Program) -> Rows:
+    """The analysis with the rows on the better of the first input's first two axes.
 
     Any other input has them on the axis that is lined up with those, or else on the same one.
     """
-    if axis is not None:
-        return _lined_up(program, axis)
     found = _lined_up(program, 0)
     if found.obstacle is None or program.inputs[0].ndim < 2:
         return found
@@ -310,13 +308,6 @@ def _carries_and_operands(node: Tensor) -> tuple[int, int]:
     if node.primitive == "scan":
         return node.attrs["carries"], node.attrs["carries"] + node.attrs["sequences"]
     return (0, 1) if node.primitive == "cond" else (count := len(node.parts or ()), count)
-
-
-def _is_plain_size(x: Tensor) -> bool:
-    """Whether `x` is computed from shapes and constants alone."""
-    return x.symbolic is not None and not any(
-        isinstance(n, Size) and n.from_data for n in x.symbolic.flat
-    )
 
 
 def _uses_batch(sizes: Iterable[Dim]) -> bool:

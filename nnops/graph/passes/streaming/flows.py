@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from nnops.graph.build import apply, apply_sized
-from nnops.graph.compose import arange, as_tensor, binary, reshaped, sizes_of
+from nnops.graph.build import apply
+from nnops.graph.compose import arange, binary, reshaped, sizes_of, zeros
 from nnops.graph.sizes import Dim
 from nnops.graph.tensor import Tensor
 
@@ -48,8 +48,7 @@ class Flow(NamedTuple):
         return (self.outer, self.inner) != (1, 1)
 
     def zeros(self, steps: Count) -> Tensor:
-        zero = as_tensor(0, self.chunk.dtype)
-        return apply_sized("broadcast_to", zero, resized(self.chunk, self.axis, steps))
+        return zeros(resized(self.chunk, self.axis, steps), self.chunk.dtype)
 
     def filled(self) -> "Flow":
         """With a step of zeros if the chunk has none, for a kernel or runtime that needs one."""

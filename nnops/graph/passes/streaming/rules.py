@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from nnops.graph import geometry
-from nnops.graph.build import apply, apply_sized, as_size, items, make_constant
+from nnops.graph.build import apply, apply_sized, as_size, is_plain_size, items, make_constant
 from nnops.graph.compose import as_tensor, cast, size
 from nnops.graph.passes.streaming.flows import Flow, NotCausal, joined, resized, steps_of
 from nnops.graph.passes.streaming.rewriter import Length, Rewriter, Summary, Value
 from nnops.graph.primitives.indexing import is_whole
 from nnops.graph.primitives.loops import split_inputs
-from nnops.graph.program import reapplied
+from nnops.graph.program import reapplied, with_inputs
 from nnops.graph.registry import PRIMITIVES, size_inputs
 from nnops.graph.sizes import Dim, Size, roots
 from nnops.graph.spec import INT64
@@ -39,7 +39,7 @@ def rewrite_node(r: Rewriter, node: Tensor) -> Result:
     if node.primitive == "size" and r.is_flow(node.inputs[0]):
         flow = r.waiting(node.inputs[0])
         return Length() if flow.axis == node.attrs["axis"] else reapplied(node, [flow.chunk])
-    if any(isinstance(x, Length) for x in found) and _is_size(node):
+    if any(isinstance(x, Length) for x in found) and is_plain_size(node):
         sizes = list(np.asarray(node.symbolic).flat)
         is_plain = not node.ndim and not r.is_length(sizes[0])
         return as_tensor(r.scalar(sizes[0]), node.dtype) if is_plain else Length()
@@ -47,21 +47,10 @@ def rewrite_node(r: Rewriter, node: Tensor) -> Result:
     if takes_length or any(isinstance(x, Flow) for x in found):
         result = _RULES[node.primitive](r, node) if node.primitive in _RULES else None
         return _step_by_step(r, node) if result is None else result
-    inputs = list(map(r.tensor, node.inputs))
-    y = (
-        node
-        if all(a is b for a, b in zip(inputs, node.inputs, strict=True))
-        else reapplied(node, inputs)
-    )
+    y = with_inputs(node, list(map(r.tensor, node.inputs)))
     if node.primitive == "size" or not any(isinstance(x, Summary) for x in found):
         return y
     return list(map(Summary, items(y))) if y.parts else Summary(y)
-
-
-def _is_size(node: Tensor) -> bool:
-    return node.symbolic is not None and not any(
-        isinstance(n, Size) and n.from_data for n in node.symbolic.flat
-    )
 
 
 def _item(r: Rewriter, node: Tensor) -> Value:

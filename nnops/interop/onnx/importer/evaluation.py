@@ -13,8 +13,9 @@ import numpy as np
 
 from nnops import backend as K
 from nnops.errors import IncompatibleWeightsError
-from nnops.graph import Tensor, Variable, apply, constant_value, make_constant, sizes
+from nnops.graph import Tensor, Variable, constant_value, make_constant, sizes
 from nnops.graph.primitives.indexing import as_index
+from nnops.graph.program import with_inputs
 from nnops.graph.registry import size_inputs
 from nnops.graph.spec import element_count
 from nnops.graph.traversal import post_order
@@ -241,8 +242,7 @@ def _one_entry(node: Tensor, row: Sequence[Entry]) -> Entry:
             return node.primitive != "equal"
         if a is b:
             return node.primitive != "less"
-    is_same = all(mine is its for mine, its in zip(scalars, node.inputs, strict=True))
-    return node if is_same else apply(node.primitive, *scalars, **node.attrs)
+    return with_inputs(node, scalars)
 
 
 def _as_scalar(value: Entry, dtype: np.dtype) -> Tensor:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from nnops import backend as K
 from nnops.graph import PRIMITIVES, Tensor, apply, rewrite
+from nnops.graph.program import with_inputs
 from nnops.graph.traversal import post_order
 
 Axes = Sequence[int]
@@ -59,11 +60,10 @@ class Layout:
         return list(filter(is_open, nodes))
 
 
-def _moved(node: Tensor, inputs: list[Tensor]) -> Tensor | None:
+def _moved(node: Tensor, inputs: list[Tensor]) -> Tensor:
     rule = _elementwise if PRIMITIVES[node.primitive].is_elementwise else _RULES.get(node.primitive)
     found = rule(node, *inputs) if rule and any(map(_permutation, inputs)) else None
-    is_unchanged = all(new is old for new, old in zip(inputs, node.inputs, strict=True))
-    return node if found is None and is_unchanged else found
+    return with_inputs(node, inputs) if found is None else found
 
 
 def _permutation(x: Tensor) -> Axes | None:
