@@ -102,7 +102,7 @@ def _average(a: Tensor, axis: Axis, keepdims: bool, ddof: int = 0) -> Tensor:
     return sum(a, axis, keepdims) / (count - ddof if ddof else count)
 
 
-def _root(total: Tensor, degree: float = 2) -> Tensor:
+def root(total: Tensor, degree: float = 2) -> Tensor:
     """The root of a sum of powers. At zero its gradient is zero, where the chain rule gives NaN."""
     is_zero = E.equal(total, 0)
     safe = E.where(is_zero, 1, total)
@@ -122,7 +122,7 @@ def var(a: Any, axis: Axis = None, keepdims: bool = False, *, ddof: int = 0) -> 
 
 def std(a: Any, axis: Axis = None, keepdims: bool = False, *, ddof: int = 0) -> Tensor:
     """The square root of `var`. Where it is zero, so is its gradient."""
-    return _root(var(a, axis, keepdims, ddof=ddof))
+    return root(var(a, axis, keepdims, ddof=ddof))
 
 
 def any(a: Any, axis: Axis = None, keepdims: bool = False) -> Tensor:
@@ -181,7 +181,7 @@ def norm(x: Any, ord: float | str | None = 2, axis: Axis = None, keepdims: bool 
         return max(abs(x), axis, keepdims)
     if ord == 1:
         return sum(abs(x), axis, keepdims)
-    return _root(sum(x * x if ord == 2 else abs(x) ** ord, axis, keepdims), ord)
+    return root(sum(x * x if ord == 2 else abs(x) ** ord, axis, keepdims), ord)
 
 
 def l2_normalize(x: Any, axis: Axis = -1, epsilon: float = 1e-12) -> Tensor:

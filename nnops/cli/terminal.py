@@ -11,6 +11,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from nnops.errors import IncompatibleWeightsError
+from nnops.module.summary import printable
 
 Report = dict[str, Any]  # what `--json` prints
 
@@ -19,21 +20,17 @@ FAILED, TROUBLE = 1, 2  # the exit statuses: a check said no; the command could 
 _LONGEST_CELL = 200
 
 
-def plain(text: object) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
-
-
 def brief(value: object, length: int = _LONGEST_CELL) -> str:
     text = str(value)
-    return plain(text if len(text) <= length else f"{text[: length - 3]}...")
+    return printable(text if len(text) <= length else f"{text[: length - 3]}...")
 
 
 def say(line: str = "") -> None:
-    print(plain(line))
+    print(printable(line))
 
 
 def note(line: str) -> None:
-    print(f"nnops: {plain(line)}", file=sys.stderr)
+    print(f"nnops: {printable(line)}", file=sys.stderr)
 
 
 def explanation(error: BaseException) -> str:
@@ -50,7 +47,7 @@ def complain(error: BaseException) -> None:
     note(f"error: {first}")
     # Indented, so that a name with a newline cannot pass for a message.
     for line in (*rest, *getattr(error, "__notes__", ())):
-        print(f"  {plain(line)}", file=sys.stderr)
+        print(f"  {printable(line)}", file=sys.stderr)
 
 
 def emit(report: Report) -> None:

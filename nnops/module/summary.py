@@ -40,7 +40,7 @@ def _count(variables: list[Variable]) -> int:
     return sum(math.prod(v.shape) for v in variables if has_roles(v, Parameter))
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
@@ -69,7 +69,7 @@ def rows(op: Op) -> list[tuple[str, ...]]:
             below = structure.labelled_children(current)
             pending += [(child, name, depth + 1) for name, child in reversed(below)]
         seen.update(map(id, [current, *own]))
-    return [tuple(map(_printable, row)) for row in found]
+    return [tuple(map(printable, row)) for row in found]
 
 
 class Printed(str):

@@ -4,6 +4,7 @@ import math
 
 from nnops import backend as K
 from nnops.backend import windows
+from nnops.backend.reductions import root
 from nnops.backend.windows import Sizes, per_axis
 from nnops.errors import ShapeError, UnsupportedError
 from nnops.graph import Tensor, geometry
@@ -111,9 +112,7 @@ class GlobalPool(NNOps):
         y = K.sum(wide, axes) / count
         if self.mode == "stats":
             squares = K.where(real, K.square(wide - K.expand_dims(y, axes)), 0)
-            variance = K.sum(squares, axes) / count
-            is_flat = K.equal(variance, 0)  # where the root's gradient is infinite
-            y = K.concatenate([y, K.where(is_flat, 0, K.sqrt(K.where(is_flat, 1, variance)))], -1)
+            y = K.concatenate([y, root(K.sum(squares, axes) / count)], -1)
         return K.cast(y, X.dtype)
 
 

@@ -26,7 +26,7 @@ class TensorRef:
     output: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Call:
     """A layer and its arguments, in which a tensor is a `TensorRef` and a constant is lists."""
 

@@ -204,16 +204,15 @@ def _in_keras_order(calls: list[Call], outputs: list[TensorRef]) -> list[Call]:
         return [by_key[key] for key in keys if key in by_key]
 
     needed = post_order(makers(outputs), lambda call: makers([call.args, call.kwargs]))
-    depths: dict[int, int] = {}
+    depths: dict[Call, int] = {}
     layer_depths: dict[str, int] = {}
     for call in reversed(needed):
         name = layer_name(call.layer)
-        depth = max(depths.get(id(call), 0), layer_depths.get(name, 0))
-        depths[id(call)] = layer_depths[name] = depth
+        depth = max(depths.get(call, 0), layer_depths.get(name, 0))
+        depths[call] = layer_depths[name] = depth
         for maker in makers([call.args, call.kwargs]):
-            depths[id(maker)] = max(depth + 1, depths.get(id(maker), 0))
-    by_id = {id(call): call for call in needed}
-    return [by_id[key] for key in sorted(depths, key=lambda key: -depths[key])]
+            depths[maker] = max(depth + 1, depths.get(maker, 0))
+    return sorted(depths, key=lambda call: -depths[call])
 
 
 @converts("TimeDistributed")

@@ -128,10 +128,6 @@ def _pad(x: Tensor, pad_width: Any, mode: str = "constant", constant_values: flo
     return K.pad(x, pad_width, mode.lower(), constant_values)
 
 
-def _power(x1: Any, x2: Any) -> Tensor:
-    return K.power(x1, x2)
-
-
 def _divide_no_nan(x1: Any, x2: Any) -> Tensor:
     is_zero = K.equal(x2, 0)
     return K.where(is_zero, 0.0, K.divide(x1, K.where(is_zero, 1.0, x2)))
@@ -188,7 +184,7 @@ _SHARED: dict[str, Function] = {
     "multiply": _on_sizes(operator.mul, K.multiply),
     "floor_divide": _on_sizes(operator.floordiv, K.floor_divide),
     "divide_no_nan": _divide_no_nan,
-    "power": _power,
+    "power": lambda x1, x2: K.power(x1, x2),
     "einsum": lambda equation, *operands: K.einsum(equation, *operands),
     "reciprocal": lambda x: K.divide(1.0, x),
     "where": lambda condition, x1, x2: K.where(condition, x1, x2),
@@ -236,7 +232,7 @@ TENSORFLOW: dict[str, Function] = {
     "realdiv": K.divide,
     "floordiv": _SHARED["floor_divide"],
     "floormod": K.mod,
-    "pow": _power,
+    "pow": _SHARED["power"],
     "eq": K.equal,
     "ne": K.not_equal,
     "is_nan": K.isnan,
