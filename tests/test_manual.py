@@ -84,6 +84,14 @@ def test_the_names_from_keras_and_pytorch_exist():
     assert unresolved(text, modules) == []
 
 
+def test_the_norms_have_the_defaults_of_keras_as_the_guide_says():
+    layers = pytest.importorskip("keras").layers
+    batch_norm = layers.BatchNormalization()
+    assert N.BatchNorm().momentum == batch_norm.momentum
+    assert N.BatchNorm().epsilon == batch_norm.epsilon
+    assert N.LayerNorm().epsilon == layers.LayerNormalization().epsilon
+
+
 def test_the_guide_lists_every_example():
     text = text_of(ROOT / "docs" / "guide" / "examples.md")
     assert [path.name for path in ROOT.glob("examples/*.py") if path.name not in text] == []

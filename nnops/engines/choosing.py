@@ -46,7 +46,8 @@ def kernel_available() -> bool:
         _warn_once(
             "nnops was installed without its C kernel, so everything runs on TensorFlow: outputs "
             "are not bit-identical across machines, thread counts or batches, start-up takes "
-            "seconds and RNNs are slower. Install a C compiler and reinstall nnops to get it"
+            "seconds and RNNs are slower. Install a C compiler and reinstall nnops to get it, or, "
+            "if Python started in a checkout that hides the installed nnops, start it elsewhere"
         )
     return kernels.available()
 
