@@ -160,11 +160,11 @@ def test_products_in_a_batch_of_many_axes():
     check_with_gradients(K.matmul, randn(2, 1, 3, 1, 2, 9, 300), randn(2, 1, 3, 1, 300, 12))
 
 
-@pytest.mark.parametrize(("channels", "filters"), [(3, 21), (36, 20)])
+@pytest.mark.parametrize("channels", [3, 36])
 @pytest.mark.parametrize(
     ("padding", "strides", "dilation"), [("same", (2, 1), (1, 2)), ("valid", (1, 3), (1, 1))]
 )
-def test_convolution_and_pooling(channels, filters, padding, strides, dilation):
+def test_convolution_and_pooling(channels, padding, strides, dilation):
     def build(x, kernel):
         y = apply("conv", x, kernel, dilation=dilation, padding=padding, strides=strides)
         pooling = {"window": (3, 2), "padding": padding, "strides": (2, 1)}
@@ -172,7 +172,7 @@ def test_convolution_and_pooling(channels, filters, padding, strides, dilation):
         kinds = itertools.product(("max", "avg"), (pooling, apart))
         return [apply("pool", K.relu(y), mode=mode, **attrs) for mode, attrs in kinds]
 
-    check_with_gradients(build, randn(5, 19, 17, channels), randn(3, 3, channels, filters, seed=1))
+    check_with_gradients(build, randn(5, 19, 17, channels), randn(3, 3, channels, 21, seed=1))
 
 
 @pytest.mark.parametrize("window", [(3, 2), (17, 16)])

@@ -109,10 +109,7 @@ def _reduce(r: Recorder, y: Place, x: Place, number: int, on_integers: int, *siz
         kernel = f"RunningSum<REDUCE_{kind.removeprefix('blocked_')}, {term}, {total}, {term}>"
         r.launch("reductions", kernel, outer * inner, y, x, *sizes)
     elif kind == "sum" and terms >= _LONG_SUM and outer * inner <= WARP * r.device.processors:
-        strands = r.floats(2 * (count := outer * _STRANDS * inner))
-        blocks = ceil_div(count, WARP)
-        r.launch("reductions", "LongStrands", blocks, strands, x, *sizes, threads=THREADS)
-        _add_doubles(r, y, strands, outer, _STRANDS, inner)
+        r.launch("reductions", "LongSum", ceil_div(outer * inner, 8), y, x, *sizes, threads=THREADS)
     elif kind == "sum" or terms <= SUM_BLOCK:
         r.launch("reductions", "Sum<float>", outer * inner * _STRANDS, y, x, *sizes, 1, terms)
     else:
@@ -121,12 +118,8 @@ def _reduce(r: Recorder, y: Place, x: Place, number: int, on_integers: int, *siz
         r.launch(
             "reductions", "Sum<double>", count * _STRANDS, totals, x, *sizes, blocks, SUM_BLOCK
         )
-        _add_doubles(r, y, totals, outer, blocks, inner)
-
-
-def _add_doubles(r: Recorder, y: Place, x: Place, outer: int, terms: int, inner: int) -> None:
-    kernel = "RunningSum<REDUCE_sum, float, double, double>"
-    r.launch("reductions", kernel, outer * inner, y, x, outer, terms, inner)
+        kernel = "RunningSum<REDUCE_sum, float, double, double>"
+        r.launch("reductions", kernel, outer * inner, y, totals, outer, blocks, inner)
 
 
 ARRAYS: dict[str, Row] = {

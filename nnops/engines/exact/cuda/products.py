@@ -243,13 +243,8 @@ class _Windows(NamedTuple):
     def values(self) -> int:
         return self.batch * self.height * self.width * self.channels
 
-    def group(self, *arrays: Pointer) -> int:
-        """The channels that a thread can load or store at once."""
-        are_aligned = all(x.is_aligned for x in arrays if isinstance(x, Place))
-        return 4 if are_aligned and self.channels % 4 == 0 else 1
-
     def patches(self, images: Place, by_rows: bool) -> Operand:
-        is_aligned = self.group(images) == 4
+        is_aligned = images.is_aligned and self.channels % 4 == 0
         # With no channels there is no term, but the kernel still divides by their number.
         fields = images, *self._replace(channels=self.channels or 1)
         return Operand(f"Patches<{is_aligned:d}>", by_rows, fields)
@@ -276,7 +271,7 @@ def _conv_transpose(r: Recorder, images: Place, features: Place, kernel: Place, 
             a, shares = dense(features, w.filters, w.filters), r.floats(w.number * w.terms)
             product = Product(a, packed(kernel, w.terms), w.number, w.terms, Chains.of(w.filters))
             product.into(r, shares)
-            _spread(r, "TapShare", w, images, shares)
+            r.launch("images", "Spread<TapShare>", w.values, images, shares, *w)
         images, features = images + 4 * w.values, features + 4 * w.number * w.filters
 
 
@@ -307,17 +302,11 @@ def _depthwise_kernel_gradient(r: Recorder, y: Place, images: Place, dy: Place, 
 
 def _pool(r: Recorder, features: Place, images: Place, *rest: int) -> None:
     w = _Windows(*rest[:-1])
-    width = w.group(features, images)
-    r.launch("images", f"Pool<{width}>", w.number * w.channels // width, features, images, *rest)
+    r.launch("images", "Pool", w.number * w.channels, features, images, *rest)
 
 
 def _pool_gradient(r: Recorder, *arguments: Any) -> None:
-    _spread(r, "PoolShare", _Windows(*arguments[4:]), *arguments[:4])
-
-
-def _spread(r: Recorder, share: str, w: _Windows, *arrays: Pointer) -> None:
-    width = w.group(*arrays)
-    r.launch("images", f"Spread<{share}, {width}>", w.values // width, *arrays, *w)
+    r.launch("images", "Spread<PoolShare>", _Windows(*arguments[4:]).values, *arguments)
 
 
 PRODUCTS: dict[str, Row] = {

@@ -46,15 +46,6 @@ INLINE int64_t peel(int64_t &index, int64_t size)
     return whole - index * size;
 }
 
-/* Neighbouring floats, which are loaded or stored at once. */
-template <int WIDTH> struct alignas(4 * WIDTH) Group {
-    float x[WIDTH];
-
-    static INLINE Group at(const float *from) { return *(const Group *)from; }
-};
-
-#define EACH_IN_GROUP(i) UNROLL for (int i = 0; i < WIDTH; i++)
-
 /* The sizes that some arrays share, and the strides of each, in elements. */
 template <int RANK, int OPERANDS> struct Layout {
     int64_t sizes[RANK], strides[OPERANDS][RANK];

@@ -49,49 +49,49 @@ template <class Result> struct Sum : Kernel {
     }
 };
 
-/* y[outer, STRANDS, inner] = the strands of a few long sums. A block has a strand for each lane. Its
- * warps take turns to add a run of terms, so each has the others' turns to fetch its next run. */
-struct LongStrands : Kernel {
-    static constexpr int RUN = 80, WARPS = THREADS / WARP;
+/* The same for a few sums of many terms. A block has WIDTH sums, and a thread for each of their
+ * strands. All its threads fetch the next terms while those add. */
+struct LongSum : Kernel {
+    static constexpr int WIDTH = 8, ROWS = 1024, AT_ONCE = THREADS / WIDTH;
 
-    double *y;
+    float *y;
     const float *x;
     int64_t outer, terms, inner;
 
-    /* Each warp has a barrier, at which it meets the warp before it. */
-    static INLINE void wait_for_turn(int warp) { asm volatile("barrier.sync %0, 64;" ::"r"(warp) : "memory"); }
-    static INLINE void give_turn(int warp) { asm volatile("barrier.arrive %0, 64;" ::"r"(warp) : "memory"); }
-
     INLINE void run() const
     {
-        __shared__ double strands[WARP];
-        const int warp = threadIdx.x / WARP;
-        const int64_t at = (int64_t)blockIdx.x * WARP + lane(), stride = STRANDS * inner;
+        __shared__ float tile[ROWS][WIDTH];
+        __shared__ double strands[STRANDS][WIDTH];
+        const int own = threadIdx.x / WIDTH, side = threadIdx.x % WIDTH;
+        const int64_t at = (int64_t)blockIdx.x * WIDTH + side, count = at < outer * inner ? terms : 0;
         int64_t row = at;
-        const int64_t place = peel(row, stride);
-        const int64_t count = row < outer ? ceil_div(terms * inner - place, stride) : 0;
-        for (int64_t turn = warp; turn * RUN * STRANDS < terms; turn += WARPS) {
-            const float *next = x + row * terms * inner + place + turn * RUN * stride;
-            const int left = min(max(count - turn * RUN, 0LL), (int64_t)RUN);
-            double held[RUN], strand = 0; /* a strand is never -0, so +0 changes nothing */
-            int low_bits = 0;
-            UNROLL for (int i = 0; i < RUN; i++, next += stride) {
-                held[i] = i < left ? __ldg(next) : 0.0f;
-                low_bits |= __double2loint(held[i]);
-            }
-            if (turn) {
-                /* A widened float's last bit is 0. This makes the compiler fetch before the wait. */
-                wait_for_turn(warp + (low_bits & 1));
-                strand = strands[lane()];
-            }
-            UNROLL for (int i = 0; i < RUN; i++)
-                strand += held[i];
-            if ((turn + 1) * RUN * STRANDS < terms) {
-                strands[lane()] = strand;
-                give_turn((warp + 1) % WARPS);
-            } else if (row < outer) {
-                y[at] = strand;
-            }
+        const int64_t column = peel(row, inner);
+        const float *next = x + (row * terms + own) * inner + column;
+        float held[ROWS / AT_ONCE];
+        const auto fetch = [&](int64_t first) { /* a strand is never -0, so +0 changes nothing */
+            const int left = min(max(count - first - own, 0LL), (int64_t)ROWS);
+            UNROLL for (int i = 0; i < ROWS / AT_ONCE; i++, next += AT_ONCE * inner)
+                held[i] = i * AT_ONCE < left ? __ldg(next) : 0;
+        };
+        double strand = 0, total = 0;
+        fetch(0);
+        for (int64_t first = 0; first < terms; first += ROWS) {
+            UNROLL for (int i = 0; i < ROWS / AT_ONCE; i++)
+                tile[i * AT_ONCE + own][side] = held[i];
+            fetch(first + ROWS);
+            __syncthreads();
+            if (own < STRANDS)
+                UNROLL for (int i = 0; i < ROWS; i += STRANDS)
+                    strand += tile[i + own][side];
+            __syncthreads();
+        }
+        if (own < STRANDS)
+            strands[own][side] = strand;
+        __syncthreads();
+        if (!own && count) {
+            UNROLL for (int s = 0; s < STRANDS; s++)
+                total += strands[s][side];
+            y[at] = (float)total;
         }
     }
 };
@@ -105,14 +105,13 @@ template <Reduction KIND, class Result, class Total, class Term> struct RunningS
     INLINE void run() const
     {
         constexpr bool is_reversed = KIND == REDUCE_reverse_cumsum;
-        constexpr int AHEAD = sizeof(Term) > sizeof(Result) ? 64 : 16; /* blocks' totals are few and long */
         constexpr bool keeps_all = is_reversed || KIND == REDUCE_cumsum;
         EACH_ITEM(at, outer * inner) {
             int64_t row = at;
             const int64_t column = peel(row, inner), stride = is_reversed ? -inner : inner;
             const int64_t start = (row * terms + (is_reversed ? terms - 1 : 0)) * inner + column;
             Total total = 0;
-            in_order<AHEAD>(x + start, stride, terms, [&](int64_t i, Term term) {
+            in_order<16>(x + start, stride, terms, [&](int64_t i, Term term) {
                 total += term;
                 if (keeps_all)
                     y[start + i * stride] = (Result)total;
