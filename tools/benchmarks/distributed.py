@@ -41,7 +41,7 @@ def run(options: harness.Options) -> Iterator[Table]:
 
     table = Table("What do shards and messages cost?", "Work")
     added = shards["alone"] / shards["whole"] - 1
-    table.add(f"{label}, in one process", {"Time": f"{added:+.0%} over the same step unsharded"})
+    table.add(f"{label}, in one process", {"Time": f"{added:+z.0%} over the same step unsharded"})
     for count, duration in found["messages"]:
         label = f"A step that only all-reduces {4 * count:,} bytes"
         table.add(label, {"Time": f"{harness.ms(duration)} ms"})

@@ -55,7 +55,7 @@ def _overhead(options: harness.Options) -> harness.Table:
             fit(model, x, y, **run, callbacks=[clock], verbose=0)
             bare, fitted = (statistics.median(x[1:]) / steps for x in (clock.bare, clock.fitted))
             cells = {"In a `for` loop": harness.ms(bare), "In `fit`": harness.ms(fitted)}
-            added = {"Added": f"{fitted / bare - 1:+.0%}"}
+            added = {"Added": f"{fitted / bare - 1:+z.0%}"}
             table.add(f"{label} {(size, *shape)} on `{engine}`", cells | added)
     return table
 
