@@ -2,6 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 SOURCES := setup.cfg setup.py $(wildcard nnops/kernels/csrc/*.[ch] nnops/kernels/csrc/*/*.h)
+DEV_EXTRAS := cuda,dev,docs,examples,hdf5,onnx,plot,tensorboard
+KERNEL := nnops/kernels/_native.abi3.so
+
+# The kernel is optional to pip, which succeeds and keeps the old one if the C does not compile.
+define install
+rm -f $(KERNEL)
+$(BIN)/python -m pip install --editable $(1)
+@test -f $(KERNEL) || { echo "The C kernel did not build. To see why: PIP_VERBOSE=1 make"; exit 1; }
+endef
 
 .PHONY: demo test test-all lint docs benchmark
 
@@ -32,9 +41,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.demo-installed: $(SOURCES) | $(BIN)/python
-	$(BIN)/python -m pip install --editable ".[examples]"
+	$(call install,".[examples]")
 	touch $@
 
 .venv/.dev-installed: $(SOURCES) | $(BIN)/python
-	$(BIN)/python -m pip install --editable ".[cuda,dev,docs,examples,hdf5,onnx,plot,tensorboard]"
+	$(call install,".[$(DEV_EXTRAS)]")
 	touch $@ .venv/.demo-installed
