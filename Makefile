@@ -35,6 +35,7 @@ docs: .venv/.dev-installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" mkdocs build
 
 benchmark: .venv/.dev-installed
+	$(BIN)/python -m pip install --quiet "torch>=2.11"
 	$(BIN)/python tools/benchmark.py
 
 $(BIN)/python:
