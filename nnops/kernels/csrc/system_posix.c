@@ -9,20 +9,35 @@
 #include <sys/mman.h>
 #include <time.h>
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(start, bytes)
+#endif
+
+/* Not posix_memalign: glibc's cannot reuse a freed block for another of the same size, so the
+ * heap grows by several of a step's outputs. The byte before the block says where malloc's starts. */
 void *allocate_aligned(size_t bytes)
 {
-    void *memory;
-    if (posix_memalign(&memory, CACHE_LINE, bytes ? bytes : 1))
+    unsigned char *start = bytes <= SIZE_MAX - CACHE_LINE ? malloc(bytes + CACHE_LINE) : NULL;
+    if (!start)
         return NULL;
+    unsigned char *memory = start + CACHE_LINE - (uintptr_t)start % CACHE_LINE;
+    memory[-1] = (unsigned char)(memory - start);
+    ASAN_POISON_MEMORY_REGION(memory + bytes, start + CACHE_LINE - memory);
 #ifdef MADV_HUGEPAGE
     const size_t huge_page = 2 << 20;
     if (bytes >= 2 * huge_page) /* as NumPy does: far fewer page faults and TLB misses */
-        madvise((char *)memory + -(uintptr_t)memory % huge_page, bytes - huge_page, MADV_HUGEPAGE);
+        madvise(memory + -(uintptr_t)memory % huge_page, bytes - huge_page, MADV_HUGEPAGE);
 #endif
     return memory;
 }
 
-void free_aligned(void *memory) { free(memory); }
+void free_aligned(void *memory)
+{
+    if (memory)
+        free((unsigned char *)memory - ((unsigned char *)memory)[-1]);
+}
 
 static int64_t read_clock(clockid_t clock)
 {
