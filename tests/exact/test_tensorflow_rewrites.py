@@ -39,6 +39,11 @@ SCRIPT = """
         features, dx, dkernel = step(np.ones((batch, 6, 6, 2)))
         assert (features.shape, dx.shape) == ((batch, 4, 4, 4), (batch, 6, 6, 2))
         assert (dkernel == batch * 2 * 16 * 18).all()  # two uses, 16 windows, 18 terms
+
+    bias = K.variable(np.ones(4))
+    step = K.function(x, K.gradients(K.conv(x, kernel) + bias, [kernel, bias]), engine="tensorflow")
+    for batch in 0, 1:
+        assert all((found == batch * 16).all() for found in step(np.ones((batch, 6, 6, 2))))
 """
 
 

@@ -158,7 +158,8 @@ def _blocked_sum(x: tf.Tensor, *, axes: tuple[int, ...], keepdims: bool) -> tf.T
     is_for_bias = axes == tuple(range(x.shape.rank - 1)) and not keepdims
     # That op is faster, but on a GPU it adds in no fixed order, so runs would not repeat.
     if is_for_bias and x.dtype == tf.float32 and "GPU" not in x.device:
-        return tf.raw_ops.BiasAddGrad(out_backprop=x)
+        # oneDNN would fuse it with a kernel's gradient, and then fail on an empty batch.
+        return tf.raw_ops.BiasAddGrad(out_backprop=fence(x))
     return tf.reduce_sum(x, axes, keepdims)
 
 
