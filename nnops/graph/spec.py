@@ -110,7 +110,8 @@ def as_array(value: Any, dtype: np.dtype | None = None, what: str = "a value") -
     except NNOpsError:
         raise
     except ValueError as error:
-        raise ShapeError(f"{what} is not a rectangular array: {error}") from None
+        remedy = "for sequences of unequal length, use training.pad_sequences or training.predict"
+        raise ShapeError(f"{what} is not a rectangular array; {remedy}") from error
     if array.dtype.kind not in "biuf":
         raise DTypeError(
             f"{what} must hold real numbers, got {type(value).__name__} of {array.dtype}"

@@ -136,6 +136,12 @@ def test_any_tensor_can_be_fed():
     assert K.eval(middle * 2, {middle: 10}) == 20
 
 
+def test_a_ragged_feed_names_the_remedy():
+    x = K.placeholder((None, None))
+    with pytest.raises(nnops.ShapeError, match=r"not a rectangular array.*pad_sequences"):
+        K.function(x, x + 1)([[1, 2], [3]])
+
+
 def test_bad_feeds(engine):
     x, n = K.placeholder((None, 3), name="x"), K.placeholder((None,), "int32", name="n")
     with pytest.raises(nnops.ArgumentError, match="placeholder 'n' .* not fed"):
