@@ -25,6 +25,7 @@ CPU_SUITES = [
     *("fit", "distributed", "lengths", "start", "files", "memory", "scaling"),
 ]
 SUITES = [*CPU_SUITES, "gpu"]
+RUN_WHOLE = {"cells", "fit", "distributed", "start", "files", "scaling"}
 
 
 def main() -> None:
@@ -43,6 +44,9 @@ def main() -> None:
         parser.error(f"{baseline} is not a checkout of nnops with its extension built in place")
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no suite is called {', '.join(unknown)}; choose from {', '.join(SUITES)}")
+    suites = arguments.suites or CPU_SUITES
+    if arguments.only and (whole := RUN_WHOLE.intersection(suites)):
+        parser.error(f"--only cannot pick rows of {', '.join(sorted(whole))}; name other suites")
 
     nnops.configure(threads=arguments.threads)
     options = harness.Options(
@@ -50,7 +54,7 @@ def main() -> None:
     )
     print(harness.describe_machine(options), flush=True)
     start = time.perf_counter()
-    for name in arguments.suites or CPU_SUITES:
+    for name in suites:
         for table in importlib.import_module(f"benchmarks.{name}").run(options):
             if table.rows:
                 print(f"\n{table}", flush=True)

@@ -20,7 +20,7 @@ Times = dict[str, float]
 
 SPEED = "Speed"
 TURN_SECONDS = 0.1
-PAUSE_SECONDS = 0.03  # lets the previous peer's threads stop spinning
+PAUSE_SECONDS = 0.15  # the previous peer's threads may spin on: ONNX Runtime's for 50 ms
 _PACKAGES = {
     "numpy": "NumPy",
     "tensorflow": "TensorFlow",
@@ -159,8 +159,6 @@ def onnx_session(model: bytes, threads: int) -> Any:
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    # Its threads spin during a run as usual, but not on into the next peer's turn.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
     return onnxruntime.InferenceSession(model, options)
 
 
