@@ -1,12 +1,8 @@
 """Windows builds, under Wine.
 
 The tests of the whole package need a Windows CPython with its headers, Microsoft's ucrtbase.dll
-(Wine's lacks functions that NumPy calls), NumPy, xxhash, rich and pytest. To make one:
-
-    micromamba create -p DIR --platform win-64 -c conda-forge python=3.11
-    pip install --target DIR/Lib/site-packages --platform win_amd64 --python-version 3.11 \\
-        --only-binary :all: numpy xxhash rich pytest colorama
-    export NNOPS_WINDOWS_PYTHON=DIR
+(Wine's lacks functions that NumPy calls), NumPy, xxhash, rich and pytest.
+NNOPS_WINDOWS_PYTHON names its folder, and .ci/run shows how to make one.
 """
 
 import contextlib
