@@ -18,7 +18,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
-from random_graphs import RandomGraph, UndecidedError, Values, evaluate
+from node_by_node import UndecidedError, Values, evaluate
+from random_graphs import RandomGraph
 
 import nnops
 from nnops import backend as K
