@@ -56,9 +56,10 @@ class Scale(N.NNOps):
 class Network:
     """Odd widths, so that most variables and states start at unaligned addresses."""
 
-    def __init__(self, model=None, **options):
-        rnn = N.LSTM(7, num_layers=2, dropout=0.2, h0_init=0.1, **options)
-        layers = [N.Conv(3, 3, pad="same"), rnn, Scale(), N.BatchNorm(), N.Dense(5)]
+    def __init__(self, model=None, stateful=False):
+        rnn = N.LSTM(7, num_layers=2, dropout=0.2, h0_init=0.1, stateful=stateful)
+        window = 1 if stateful else 3  # a wider one would forget its steps between calls
+        layers = [N.Conv(3, window, pad="same"), rnn, Scale(), N.BatchNorm(), N.Dense(5)]
         self.model = N.Sequence(layers) if model is None else model
         self.X = K.placeholder((None, None, 5))
         y = self.model(self.X)
