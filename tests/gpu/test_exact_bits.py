@@ -110,6 +110,7 @@ def test_an_op(case):
         (40, 9, 1),
         (5, 513, 40),
         (3, 2500, 7),
+        (200001, 2),
     ],
 )
 def test_reductions(shape):
@@ -122,6 +123,23 @@ def test_reductions(shape):
     centred = x - K.mean(x, -1, keepdims=True)
     outputs += [K.sum(x), K.softmax(centred / K.sqrt(K.sum(centred * centred, -1, keepdims=True)))]
     check_function([x], outputs, [randn(*shape)], with_special_values([randn(*shape)], 0))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bool", "int8", "int16", "int32", "int64"])
+@pytest.mark.parametrize("start", [0, 1, 4, 16])
+def test_chains_and_copies_of_large_arrays(dtype, start):
+    """Their threads take four neighbours each, where the strides and the start allow it."""
+    arrays = [(randn(*shape) * 9).astype(dtype) for shape in [(7, 301, 80), (301, 1), (64,)]]
+    whole, column, row = inputs = [K.placeholder(a.shape, dtype) for a in arrays]
+    x = whole[..., start : start + 64]
+    outputs = [
+        K.where(K.cast(x, "float32") > 0, column, row),
+        K.tanh(K.cast(x[:, ::-1], "float32")) * K.cast(row[::-1], "float32"),
+        K.equal(x, row),
+        K.concatenate([whole[..., :start], x, K.broadcast_to(column, x.shape)], -1),
+        K.swapaxes(x, 0, 1),
+    ]
+    check_function(inputs, outputs, arrays)
 
 
 @pytest.mark.parametrize("shape", [(3, 1), (5, 64), (7, 65), (3, 300), (1, 70001), (0, 100)])
@@ -160,11 +178,11 @@ def test_products_in_a_batch_of_many_axes():
     check_with_gradients(K.matmul, randn(2, 1, 3, 1, 2, 9, 300), randn(2, 1, 3, 1, 300, 12))
 
 
-@pytest.mark.parametrize("channels", [3, 36])
+@pytest.mark.parametrize(("channels", "filters"), [(3, 21), (36, 20)])
 @pytest.mark.parametrize(
     ("padding", "strides", "dilation"), [("same", (2, 1), (1, 2)), ("valid", (1, 3), (1, 1))]
 )
-def test_convolution_and_pooling(channels, padding, strides, dilation):
+def test_convolution_and_pooling(channels, filters, padding, strides, dilation):
     def build(x, kernel):
         y = apply("conv", x, kernel, dilation=dilation, padding=padding, strides=strides)
         pooling = {"window": (3, 2), "padding": padding, "strides": (2, 1)}
@@ -172,7 +190,7 @@ def test_convolution_and_pooling(channels, padding, strides, dilation):
         kinds = itertools.product(("max", "avg"), (pooling, apart))
         return [apply("pool", K.relu(y), mode=mode, **attrs) for mode, attrs in kinds]
 
-    check_with_gradients(build, randn(5, 19, 17, channels), randn(3, 3, channels, 21, seed=1))
+    check_with_gradients(build, randn(5, 19, 17, channels), randn(3, 3, channels, filters, seed=1))
 
 
 @pytest.mark.parametrize("window", [(3, 2), (17, 16)])

@@ -14,14 +14,14 @@ pytest.importorskip("nvidia.cu13")
 FOLDER = ROOT / "nnops" / "kernels" / "cuda" / "src"
 # One form of each kernel.
 KERNELS = [
-    *("Count<int32_t>", "Copy<uint8_t, 2>", "Transfer<1>", "CheckRange", "Take<int64_t>"),
+    *("Count<int32_t>", "Copy<uint8_t, 4, 2>", "Transfer<1>", "CheckRange", "Take<int64_t>"),
     *("ScatterAdd<float>", "Random", "Sort<float>", "Sort<int64_t>"),
     *("Sum<float>", "RunningSum<REDUCE_cumsum, float, double, float>"),
-    *("Extreme<REDUCE_argmax, int64_t, float, 32>", "Fold<4>", "ColumnChains", "Pool"),
+    *("Extreme<REDUCE_argmax, int64_t, float, 32>", "Fold<4>", "ColumnChains", "Pool<4>"),
     "Product<Patches<1>, 1, Dense<0>, 1, 1, 32, 32, 8, 4, 4, 1>",
     "Product<Dense<1>, 0, Dense<1>, 0, 0, 32, 32, 8, 4, 4, 1>",
-    *("Spread<TapShare>", "Spread<PoolShare>", "Rank", "Reorder<0>", "PackWeights"),
-    *("Depthwise", "DepthwiseInputGradient", "DepthwiseBlocks", "LongSum"),
+    *("Spread<TapShare, 1>", "Spread<PoolShare, 4>", "Rank", "Reorder<0>", "PackWeights"),
+    *("Depthwise", "DepthwiseInputGradient", "DepthwiseBlocks", "LongStrands<1, float, double>"),
     *("Step<ForwardCells<LSTM, 5>>", "Persistent<BackwardCells<GRU, 5>, 1>"),
     *("ResidentForward<GRU, 9, 1, 8>", "ResidentBackward<LSTM, 3, 1, 8>"),
 ]
@@ -51,7 +51,7 @@ def chain_of_every_operation():
         )
         kind = "int8" if gives_integer else "float32"
         links.append(chains.Link(name, kind, "sum" in name, len(links) - 2, operands))
-    return chains._definition(tuple(links), 2, True)
+    return chains._definition(tuple(links), 2, True, 1, (False, False))
 
 
 @pytest.mark.slow

@@ -14,7 +14,8 @@ Row = Callable[..., None]
 SUM_BLOCK, _STRANDS = 256, 8
 _WORDS = {1: "uint8_t", 2: "int16_t", 4: "int32_t", 8: "int64_t"}
 _MOST_WARPS = 4096
-_LONG_SUM = 2048  # terms, from which it pays to have other threads fetch them
+_LONG_SUM, _MANY_TOTALS = 2048, 32  # terms, from which it pays to have other threads fetch them
+_MANY = 1 << 17  # elements, which leave enough threads if each takes four
 _FIRST_RUN = 64  # positions that are sorted before any merge
 
 
@@ -38,6 +39,22 @@ def simplified(
     return sizes, by_operand
 
 
+def grouped(
+    sizes: list[int], strides: list[list[int]], arrays: Sequence[Place]
+) -> tuple[int, list[int], list[list[int]]]:
+    """How many neighbours along the last axis a thread can take, and the layout of such groups.
+
+    Each array must have them side by side and aligned, or else be broadcast along that axis.
+    """
+    can_group = all(
+        not last or (last == 1 and x.is_aligned and math.gcd(4, *others) == 4)
+        for x, (*others, last) in zip(arrays, strides, strict=True)
+    )
+    if not can_group or sizes[-1] % 4 or math.prod(sizes) < _MANY:
+        return 1, sizes, strides
+    return 4, [*sizes[:-1], sizes[-1] // 4], [[*others, 4 * last] for *others, last in strides]
+
+
 def transfer(r: Recorder, to: Place, source: Place, nbytes: int, is_float: bool = False) -> None:
     """Copy a whole buffer. Floats get the one NaN that results may hold."""
     count = ceil_div(nbytes, 16)
@@ -45,8 +62,10 @@ def transfer(r: Recorder, to: Place, source: Place, nbytes: int, is_float: bool 
 
 
 def copy(r: Recorder, to: Place, source: Place, itemsize: int, *layout: int) -> None:
-    sizes, (target, given) = simplified(layout, 2)
-    count, kernel = math.prod(sizes), f"Copy<{_WORDS[itemsize]}, {len(sizes)}>"
+    width, (sizes, (target, given)) = 1, simplified(layout, 2)
+    if given[-1]:
+        width, sizes, (target, given) = grouped(sizes, [target, given], [to, source])
+    count, kernel = math.prod(sizes), f"Copy<{_WORDS[itemsize]}, {width}, {len(sizes)}>"
     r.launch("arrays", kernel, count, to, source, count, *sizes, *target, *given)
 
 
@@ -108,8 +127,10 @@ def _reduce(r: Recorder, y: Place, x: Place, number: int, on_integers: int, *siz
         total = "uint64_t" if on_integers else "double"
         kernel = f"RunningSum<REDUCE_{kind.removeprefix('blocked_')}, {term}, {total}, {term}>"
         r.launch("reductions", kernel, outer * inner, y, x, *sizes)
-    elif kind == "sum" and terms >= _LONG_SUM and outer * inner <= WARP * r.device.processors:
-        r.launch("reductions", "LongSum", ceil_div(outer * inner, 8), y, x, *sizes, threads=THREADS)
+    elif kind == "sum" and terms >= _LONG_SUM and _are_few(r, outer * inner):
+        strands = r.floats(2 * outer * _STRANDS * inner)
+        _long_strands(r, _STRANDS, "double, float", strands, x, *sizes)
+        _add_doubles(r, y, strands, outer, _STRANDS, inner)
     elif kind == "sum" or terms <= SUM_BLOCK:
         r.launch("reductions", "Sum<float>", outer * inner * _STRANDS, y, x, *sizes, 1, terms)
     else:
@@ -118,8 +139,25 @@ def _reduce(r: Recorder, y: Place, x: Place, number: int, on_integers: int, *siz
         r.launch(
             "reductions", "Sum<double>", count * _STRANDS, totals, x, *sizes, blocks, SUM_BLOCK
         )
+        _add_doubles(r, y, totals, outer, blocks, inner)
+
+
+def _add_doubles(r: Recorder, y: Place, x: Place, outer: int, terms: int, inner: int) -> None:
+    if terms > _MANY_TOTALS and _are_few(r, outer * inner):
+        _long_strands(r, 1, "float, double", y, x, outer, terms, inner)
+    else:
         kernel = "RunningSum<REDUCE_sum, float, double, double>"
-        r.launch("reductions", kernel, outer * inner, y, totals, outer, blocks, inner)
+        r.launch("reductions", kernel, outer * inner, y, x, outer, terms, inner)
+
+
+def _are_few(r: Recorder, sums: int) -> bool:
+    return sums <= WARP * r.device.processors
+
+
+def _long_strands(r: Recorder, count: int, types: str, y: Place, x: Place, *sizes: int) -> None:
+    outer, _, inner = sizes
+    blocks = ceil_div(outer * count * inner, WARP)
+    r.launch("reductions", f"LongStrands<{count}, {types}>", blocks, y, x, *sizes, threads=THREADS)
 
 
 ARRAYS: dict[str, Row] = {

@@ -177,6 +177,7 @@ class Recording:
             memory.reserve(nbytes)
         first, rest, commit = [graph.prepared() for graph in self._graphs]
         first()
+        outputs = [space.outbox.array(*where) for where in self._outputs]  # while the card works
         if self._graphs[1].launches:
             device.mark()
             rest()
@@ -184,7 +185,7 @@ class Recording:
         else:
             device.wait()
         self._raise_any_failure()
-        outputs = [space.outbox.array(*where).copy() for where in self._outputs]
+        outputs = [output.copy() for output in outputs]
         commit()
         for storage, shape in self._resized:
             storage.memory.swap(storage.spare)

@@ -6,14 +6,13 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from nnops.engines.exact.cuda.arrays import SUM_BLOCK, Row, copy, simplified
+from nnops.engines.exact.cuda.arrays import SUM_BLOCK, Row, copy, grouped, simplified
 from nnops.engines.exact.cuda.launches import Place, Pointer, Recorder, ceil_div
 from nnops.errors import EngineError
 from nnops.graph import geometry
 
 _MOST_SCRATCH = 12 << 20  # floats, where more would only be quicker
 _LONGEST = 2**31 - 1024  # side of a matrix: the kernels count along those in 32 bits
-_MANY = 1 << 17  # outputs, which leave enough threads if each takes four
 _WINDOWS = 15  # arguments that say where windows lie
 _NO_BATCH = (1, 1, 1, *[0] * 6)
 
@@ -177,7 +176,7 @@ def fold(
     live_rows: Pointer = 0,
     ends: Ends = Ends(),  # noqa: B008
 ) -> None:
-    width = 4 if c.is_aligned and columns % 4 == 0 and rows * columns >= _MANY else 1
+    width, *_ = grouped([rows, columns], [[columns, 1]], [c])
     arguments = c, results, chains, rows, columns, live_rows, *ends
     r.launch("product", f"Fold<{width}>", rows * columns // width, *arguments)
 
@@ -243,8 +242,13 @@ class _Windows(NamedTuple):
     def values(self) -> int:
         return self.batch * self.height * self.width * self.channels
 
+    def group(self, *arrays: Pointer) -> int:
+        """The channels that a thread can load or store at once."""
+        are_aligned = all(x.is_aligned for x in arrays if isinstance(x, Place))
+        return 4 if are_aligned and self.channels % 4 == 0 else 1
+
     def patches(self, images: Place, by_rows: bool) -> Operand:
-        is_aligned = images.is_aligned and self.channels % 4 == 0
+        is_aligned = self.group(images) == 4
         # With no channels there is no term, but the kernel still divides by their number.
         fields = images, *self._replace(channels=self.channels or 1)
         return Operand(f"Patches<{is_aligned:d}>", by_rows, fields)
@@ -271,7 +275,7 @@ def _conv_transpose(r: Recorder, images: Place, features: Place, kernel: Place, 
             a, shares = dense(features, w.filters, w.filters), r.floats(w.number * w.terms)
             product = Product(a, packed(kernel, w.terms), w.number, w.terms, Chains.of(w.filters))
             product.into(r, shares)
-            r.launch("images", "Spread<TapShare>", w.values, images, shares, *w)
+            _spread(r, "TapShare", w, images, shares)
         images, features = images + 4 * w.values, features + 4 * w.number * w.filters
 
 
@@ -302,11 +306,17 @@ def _depthwise_kernel_gradient(r: Recorder, y: Place, images: Place, dy: Place, 
 
 def _pool(r: Recorder, features: Place, images: Place, *rest: int) -> None:
     w = _Windows(*rest[:-1])
-    r.launch("images", "Pool", w.number * w.channels, features, images, *rest)
+    width = w.group(features, images)
+    r.launch("images", f"Pool<{width}>", w.number * w.channels // width, features, images, *rest)
 
 
 def _pool_gradient(r: Recorder, *arguments: Any) -> None:
-    r.launch("images", "Spread<PoolShare>", _Windows(*arguments[4:]).values, *arguments)
+    _spread(r, "PoolShare", _Windows(*arguments[4:]), *arguments[:4])
+
+
+def _spread(r: Recorder, share: str, w: _Windows, *arrays: Pointer) -> None:
+    width = w.group(*arrays)
+    r.launch("images", f"Spread<{share}, {width}>", w.values // width, *arrays, *w)
 
 
 PRODUCTS: dict[str, Row] = {

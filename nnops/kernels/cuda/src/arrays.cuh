@@ -9,7 +9,7 @@ template <class T> struct Count : Kernel {
     INLINE void run() const { EACH_ITEM(i, count) y[i] = (T)(first + i * step); }
 };
 
-template <class T, int RANK> struct Copy : Kernel {
+template <class T, int WIDTH, int RANK> struct Copy : Kernel {
     T *to;
     const T *from;
     int64_t count;
@@ -20,7 +20,7 @@ template <class T, int RANK> struct Copy : Kernel {
         EACH_ITEM(i, count) {
             int64_t at[2];
             layout.locate(i, at);
-            to[at[0]] = from[at[1]];
+            *(Group<WIDTH, T> *)(to + at[0]) = Group<WIDTH, T>::at(from + at[1]);
         }
     }
 };

@@ -56,8 +56,8 @@ struct Windows {
     /* Calls `use` with the place of each real pixel of a window, row by row. */
     template <class Use> INLINE void inside(int64_t image, int64_t row, int64_t column, Use use) const
     {
-        for (int64_t i = y.first(row); i < y.last(row); i++)
-            for (int64_t j = x.first(column); j < x.last(column); j++)
+        _Pragma("unroll 1") for (int64_t i = y.first(row); i < y.last(row); i++)
+            _Pragma("unroll 2") for (int64_t j = x.first(column); j < x.last(column); j++)
                 use(pixel_at(image, i, j));
     }
 
@@ -83,86 +83,101 @@ template <bool ALIGNED_> struct Patches {
     }
 };
 
-/* A kernel with a thread for each value of the images. It adds up `share` over the windows that
- * cover it, from +0 and in the windows' order. */
-template <class Share> struct Spread : Kernel {
-    float *images;
-    Share share;
-    Windows w;
-
-    INLINE void run() const
-    {
-        EACH_ITEM(at, w.pixel_at(w.batch, 0, 0)) {
-            int64_t image = at;
-            const int64_t channel = peel(image, w.channels), j = peel(image, w.x.pixels);
-            const int64_t i = peel(image, w.y.pixels);
-            float total = 0;
-            w.y.covering(i, [&](int64_t row, int64_t down) {
-                w.x.covering(j, [&](int64_t column, int64_t across) {
-                    total += share(w, {at, channel, image, row, column, down * w.x.taps + across});
-                });
-            });
-            images[at] = total;
-        }
-    }
-};
-
-/* A value of an image, and one window and tap that cover it. */
+/* Some channels of a pixel, and one window and tap that cover it. */
 struct Cover {
     int64_t at, channel, image, row, column, tap;
 
     INLINE int64_t window(const Windows &w) const { return w.window_at(image, row, column); }
 };
 
-struct TapShare {
+/* A thread has WIDTH channels of a pixel. It adds up `share` over the windows that cover them, from
+ * +0 and in the windows' order. */
+template <template <int> class Share, int WIDTH> struct Spread : MemoryBound {
+    Group<WIDTH> *images;
+    Share<WIDTH> share;
+    Windows w;
+
+    INLINE void run() const
+    {
+        EACH_ITEM(item, w.pixel_at(w.batch, 0, 0) / WIDTH) {
+            int64_t image = item * WIDTH;
+            const int64_t at = image, channel = peel(image, w.channels), j = peel(image, w.x.pixels);
+            const int64_t i = peel(image, w.y.pixels);
+            Group<WIDTH> total = {};
+            w.y.covering(i, [&](int64_t row, int64_t down) {
+                w.x.covering(j, [&](int64_t column, int64_t across) {
+                    const auto own = share(w, {at, channel, image, row, column, down * w.x.taps + across});
+                    EACH_IN_GROUP(n) total.x[n] += own.x[n];
+                });
+            });
+            images[item] = total;
+        }
+    }
+};
+
+template <int WIDTH> struct TapShare {
     const float *patches;
 
-    INLINE float operator()(const Windows &w, Cover c) const
+    INLINE Group<WIDTH> operator()(const Windows &w, Cover c) const
     {
-        return patches[(c.window(w) * w.y.taps * w.x.taps + c.tap) * w.channels + c.channel];
+        return Group<WIDTH>::at(patches + (c.window(w) * w.y.taps * w.x.taps + c.tap) * w.channels + c.channel);
     }
 };
 
 /* Of a maximum, it all goes to the first pixel that reaches the peak. With no peaks, of a mean. */
-struct PoolShare {
+template <int WIDTH> struct PoolShare {
     const float *images, *peaks, *dy;
 
-    INLINE float operator()(const Windows &w, Cover c) const
+    INLINE Group<WIDTH> operator()(const Windows &w, Cover c) const
     {
         const int64_t result = c.window(w) * w.channels + c.channel;
-        if (!peaks)
-            return dy[result] / (float)w.area(c.row, c.column);
-        const float peak = peaks[result];
-        bool is_owed = !(images[c.at] < peak);
-        if (is_owed)
-            w.inside(c.image, c.row, c.column, [&](int64_t pixel) {
-                is_owed = is_owed && (pixel + c.channel >= c.at || images[pixel + c.channel] < peak);
-            });
-        return is_owed ? dy[result] : 0;
+        auto share = Group<WIDTH>::at(dy + result);
+        if (!peaks) {
+            EACH_IN_GROUP(n) share.x[n] /= (float)w.area(c.row, c.column);
+            return share;
+        }
+        const auto peak = Group<WIDTH>::at(peaks + result), own = Group<WIDTH>::at(images + c.at);
+        EACH_IN_GROUP(n) share.x[n] = own.x[n] < peak.x[n] ? 0 : share.x[n];
+        w.inside(c.image, c.row, c.column, [&](int64_t pixel) {
+            if (pixel + c.channel < c.at) {
+                const auto earlier = Group<WIDTH>::at(images + pixel + c.channel);
+                EACH_IN_GROUP(n) share.x[n] = earlier.x[n] < peak.x[n] ? share.x[n] : 0;
+            }
+        });
+        return share;
     }
 };
 
-struct Pool : Kernel {
-    float *features;
+/* A thread has WIDTH channels of a window. */
+template <int WIDTH> struct Pool : MemoryBound {
+    Group<WIDTH> *features;
     const float *images;
     Windows w;
     int64_t is_average;
 
     INLINE void run() const
     {
-        EACH_ITEM(at, w.window_at(w.batch, 0, 0) * w.channels) {
-            int64_t image = at;
+        EACH_ITEM(item, w.window_at(w.batch, 0, 0) * w.channels / WIDTH) {
+            int64_t image = item * WIDTH;
             const float *x = images + peel(image, w.channels);
             const int64_t column = peel(image, w.x.windows), row = peel(image, w.y.windows);
+            Group<WIDTH> y;
             if (is_average) {
-                double total = 0;
-                w.inside(image, row, column, [&](int64_t pixel) { total += x[pixel]; });
-                features[at] = (float)(total / (double)w.area(row, column));
+                double totals[WIDTH] = {};
+                w.inside(image, row, column, [&](int64_t pixel) {
+                    const auto terms = Group<WIDTH>::at(x + pixel);
+                    EACH_IN_GROUP(n) totals[n] += terms.x[n];
+                });
+                EACH_IN_GROUP(n) y.x[n] = (float)(totals[n] / (double)w.area(row, column));
             } else {
-                vec peak = minus_infinity();
-                w.inside(image, row, column, [&](int64_t pixel) { peak = larger(x[pixel], peak); });
-                features[at] = peak.value + 0.0f;
+                EACH_IN_GROUP(n) y.x[n] = minus_infinity();
+                w.inside(image, row, column, [&](int64_t pixel) {
+                    const auto terms = Group<WIDTH>::at(x + pixel);
+                    EACH_IN_GROUP(n) y.x[n] = larger(terms.x[n], y.x[n]).value;
+                });
+                EACH_IN_GROUP(n) y.x[n] += 0.0f;
             }
+            features[item] = y;
         }
     }
 };

@@ -17,6 +17,11 @@ struct Kernel {
     static constexpr int THREADS = 256, BLOCKS_AT_ONCE = 1;
 };
 
+/* One that mostly waits for memory, and so gains more from many threads than from many registers. */
+struct MemoryBound : Kernel {
+    static constexpr int BLOCKS_AT_ONCE = 4;
+};
+
 /* Shares the numbers below `count` among all the threads, or among all the warps. */
 #define EACH_ITEM(i, count) EACH_GROUP(i, count, 1)
 #define EACH_GROUP(i, count, size)                                                  \
@@ -45,6 +50,15 @@ INLINE int64_t peel(int64_t &index, int64_t size)
     index = (whole | size) >> 32 ? whole / size : (uint32_t)whole / (uint32_t)size;
     return whole - index * size;
 }
+
+/* Neighbouring elements, which are loaded or stored at once. */
+template <int WIDTH, class T = float> struct alignas(MIN(16, sizeof(T) * WIDTH)) Group {
+    T x[WIDTH];
+
+    static INLINE Group at(const T *from) { return *(const Group *)from; }
+};
+
+#define EACH_IN_GROUP(i) UNROLL for (int i = 0; i < WIDTH; i++)
 
 /* The sizes that some arrays share, and the strides of each, in elements. */
 template <int RANK, int OPERANDS> struct Layout {

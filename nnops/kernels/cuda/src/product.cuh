@@ -245,16 +245,23 @@ struct Product {
         extern __shared__ float4 dynamic[];
         float *slabs = (float *)dynamic, *totals = slabs + 2 * SIDE / 4 + threadIdx.x;
         int64_t task = blockIdx.x, offsets[2];
-        const int left = peel(task, ceil_div<int64_t>(columns, WIDTH)) * WIDTH;
-        const int top = peel(task, ceil_div<int64_t>(rows, HEIGHT)) * HEIGHT;
+        int left = peel(task, ceil_div<int64_t>(columns, WIDTH)) * WIDTH;
+        int top = peel(task, ceil_div<int64_t>(rows, HEIGHT)) * HEIGHT;
         const int live = live_rows ? __ldg(live_rows) : rows;
         if (top >= live)
             return;
+        /* A tile at an edge moves inwards, where it needs no checks, and repeats some outputs. An
+         * operand that is read in fours has whole fours, and must stay aligned. */
+        const int readable = B::ALIGNED && B_BY_ROWS ? ceil_div<int>(columns, 4) * 4 : columns;
+        if (readable >= WIDTH)
+            left = MIN(left, readable - WIDTH);
+        if (A::IS_DENSE && live >= HEIGHT && (A_BY_ROWS || !A::ALIGNED || live % 4 == 0))
+            top = MIN(top, live - HEIGHT);
         float *tile = c + (task * rows + top) * columns;
         batch.locate(peel(task, matrices), offsets);
 
         const Left x(a, offsets[0], top, live, slabs);
-        const Right w(b, offsets[1], left, columns, slabs + Left::SIZE);
+        const Right w(b, offsets[1], left, readable, slabs + Left::SIZE);
         const uint32_t own_rows = computed_once(shared_address(slabs + own_row(0)));
         const uint32_t own_columns = computed_once(shared_address(slabs + Left::SIZE + own_column(0)));
         const auto total = [&](int i, int j) -> float & { return totals[(i * COLUMNS + j) * THREADS]; };
@@ -300,12 +307,8 @@ struct Product {
 
 /* A thread has WIDTH neighbours, of which there must be a whole number in a row. */
 template <int WIDTH> struct Fold : Kernel {
-    struct alignas(4 * WIDTH) Group {
-        float x[WIDTH];
-    };
-
-    Group *c;
-    const Group *results; /* [chains, rows, columns] */
+    Group<WIDTH> *c;
+    const Group<WIDTH> *results; /* [chains, rows, columns] */
     int64_t chains, rows, columns;
     const int *live_rows;
     Ends ends;
@@ -316,15 +319,15 @@ template <int WIDTH> struct Fold : Kernel {
         EACH_ITEM(at, count) {
             int64_t row = at;
             const int column = peel(row, groups) * WIDTH;
-            Group total;
-            UNROLL for (int i = 0; i < WIDTH; i++)
+            Group<WIDTH> total;
+            EACH_IN_GROUP(i)
                 total.x[i] = ends.first(column + i);
-            _Pragma("unroll 8") for (int chain = 0; chain < chains; chain++) {
-                const Group result = results[chain * rows * groups + at];
-                UNROLL for (int i = 0; i < WIDTH; i++)
+            _Pragma("unroll 32 / WIDTH") for (int chain = 0; chain < chains; chain++) {
+                const Group<WIDTH> result = results[chain * rows * groups + at];
+                EACH_IN_GROUP(i)
                     total.x[i] += result.x[i];
             }
-            UNROLL for (int i = 0; i < WIDTH; i++)
+            EACH_IN_GROUP(i)
                 total.x[i] = ends.activated(total.x[i] + ends.last(column + i));
             c[at] = total;
         }

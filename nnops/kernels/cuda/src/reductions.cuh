@@ -7,18 +7,18 @@ template <int AHEAD, class T, class Use>
 INLINE void in_order(const T *x, int64_t stride, int64_t count, Use use)
 {
     for (int64_t first = 0; first < count; first += AHEAD) {
+        const int left = MIN(count - first, AHEAD);
         T terms[AHEAD];
+        UNROLL for (int i = 0; i < AHEAD; i++, x += stride)
+            terms[i] = i < left ? *x : 0;
         UNROLL for (int i = 0; i < AHEAD; i++)
-            if (first + i < count)
-                terms[i] = x[(first + i) * stride];
-        UNROLL for (int i = 0; i < AHEAD; i++)
-            if (first + i < count)
+            if (i < left)
                 use(first + i, terms[i]);
     }
 }
 
 /* y[outer, blocks, inner] = the sum of each block of `length` terms. A warp follows one strand. */
-template <class Result> struct Sum : Kernel {
+template <class Result> struct Sum : MemoryBound {
     Result *y;
     const float *x;
     int64_t outer, terms, inner, blocks, length;
@@ -49,50 +49,50 @@ template <class Result> struct Sum : Kernel {
     }
 };
 
-/* The same for a few sums of many terms. A block has WIDTH sums, and a thread for each of their
- * strands. All its threads fetch the next terms while those add. */
-struct LongSum : Kernel {
-    static constexpr int WIDTH = 8, ROWS = 1024, AT_ONCE = THREADS / WIDTH;
+/* y[outer, COUNT, inner] = the COUNT strands of a few long sums. A block has a strand for each lane.
+ * Its warps take turns to add a run of terms, so each has the others' turns to fetch its next run. */
+template <int COUNT, class Result, class Term> struct LongStrands : Kernel {
+    static constexpr int RUN = 80, WARPS = THREADS / WARP;
 
-    float *y;
-    const float *x;
+    Result *y;
+    const Term *x;
     int64_t outer, terms, inner;
+
+    /* Each warp has a barrier, at which the warp before it hands over. Barrier 0 is the block's. */
+    static INLINE void meet(int warp) { asm volatile("barrier.sync %0, 64;" ::"r"(warp + 1) : "memory"); }
 
     INLINE void run() const
     {
-        __shared__ float tile[ROWS][WIDTH];
-        __shared__ double strands[STRANDS][WIDTH];
-        const int own = threadIdx.x / WIDTH, side = threadIdx.x % WIDTH;
-        const int64_t at = (int64_t)blockIdx.x * WIDTH + side, count = at < outer * inner ? terms : 0;
+        __shared__ double strands[2 * WARPS][WARP]; /* so a pair meets between a read and the next write */
+        const int warp = threadIdx.x / WARP;
+        const int64_t at = (int64_t)blockIdx.x * WARP + lane(), stride = COUNT * inner;
         int64_t row = at;
-        const int64_t column = peel(row, inner);
-        const float *next = x + (row * terms + own) * inner + column;
-        float held[ROWS / AT_ONCE];
-        const auto fetch = [&](int64_t first) { /* a strand is never -0, so +0 changes nothing */
-            const int left = min(max(count - first - own, 0LL), (int64_t)ROWS);
-            UNROLL for (int i = 0; i < ROWS / AT_ONCE; i++, next += AT_ONCE * inner)
-                held[i] = i * AT_ONCE < left ? __ldg(next) : 0;
-        };
-        double strand = 0, total = 0;
-        fetch(0);
-        for (int64_t first = 0; first < terms; first += ROWS) {
-            UNROLL for (int i = 0; i < ROWS / AT_ONCE; i++)
-                tile[i * AT_ONCE + own][side] = held[i];
-            fetch(first + ROWS);
-            __syncthreads();
-            if (own < STRANDS)
-                UNROLL for (int i = 0; i < ROWS; i += STRANDS)
-                    strand += tile[i + own][side];
-            __syncthreads();
+        const int64_t place = peel(row, stride);
+        const int64_t count = row < outer ? ceil_div(terms * inner - place, stride) : 0;
+        for (int64_t turn = warp; turn * RUN * COUNT < terms; turn += WARPS) {
+            const Term *next = x + row * terms * inner + place + turn * RUN * stride;
+            const int left = min(max(count - turn * RUN, 0LL), (int64_t)RUN);
+            double held[RUN], strand = 0; /* a strand is never -0, so +0 changes nothing */
+            int low_bits = 0;
+            UNROLL for (int i = 0; i < RUN; i++, next += stride) {
+                held[i] = i < left ? __ldg(next) : 0;
+                low_bits |= __double2loint(held[i]);
+            }
+            if (turn) {
+                /* This adds 0, which the compiler cannot know, so it fetches before the wait. */
+                meet(warp + (low_bits & (outer < 0)));
+                strand = strands[turn % (2 * WARPS)][lane()];
+            }
+            UNROLL for (int i = 0; i < RUN; i++)
+                strand += held[i];
+            if ((turn + 1) * RUN * COUNT < terms) {
+                strands[(turn + 1) % (2 * WARPS)][lane()] = strand;
+                meet((warp + 1) % WARPS);
+            } else if (row < outer) {
+                y[at] = (Result)strand;
+            }
         }
-        if (own < STRANDS)
-            strands[own][side] = strand;
-        __syncthreads();
-        if (!own && count) {
-            UNROLL for (int s = 0; s < STRANDS; s++)
-                total += strands[s][side];
-            y[at] = (float)total;
-        }
+        __syncthreads(); /* no warp leaves while the others use barriers */
     }
 };
 
