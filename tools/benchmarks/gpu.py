@@ -26,7 +26,7 @@ MODES = ("lstm", "gru")
 # (batch, time, input, units)
 SIZES = [(32, 100, 64, 128), (51, 77, 201, 333), (64, 100, 256, 512), (256, 200, 512, 1024)]
 NETS = [
-    *steps.NETS[::2],
+    *steps.NETS,
     # These keep the card busy, and outweigh the libraries' fixed workspaces.
     Net("conv", (256, 64, 64, 3), (64, 128)),
     Net("transformer", (32, 256, 512), (4, 512, 8, 2048)),
@@ -145,7 +145,7 @@ def products(options: Options) -> Table:
     return table
 
 
-def _new_shapes(call: Callable[[np.ndarray], object], lengths: range) -> tuple[float, float]:
+def _new_shapes(call: Callable[[np.ndarray], object], lengths: range) -> tuple[float, ...]:
     """The median seconds of the first call with a length, and of the second."""
     inputs = [np.ones((32, length, 16), np.float32) for length in lengths]
     pairs = [(harness.seconds(call, x), harness.seconds(call, x)) for x in inputs]
@@ -158,19 +158,26 @@ def _step_of(rnn: N.NNOps) -> K.Function:
     return K.function(x, loss, K.optimizers.Adam().minimize(loss), training=True)
 
 
-def shapes(options: Options) -> Table:
-    table = Table("What does a new shape cost on a GPU?", "Work, ms")
-    for label, rnn in {
+def _costs_of_shapes(device: str) -> dict[str, tuple[float, ...]]:
+    nnops.configure(device=device)
+    rnns = {
         "A step of a fused LSTM": N.LSTM(128, num_layers=2),
         "A step of a cell": N.RNN(N.LSTMCell(64, layer_norm=True)),
-    }.items():
-        new, again = _new_shapes(_step_of(rnn), range(97, 104))
-        table.add(label, {"A new shape": ms(new), "The same shape again": ms(again)})
+    }
+    costs = {label: _new_shapes(_step_of(rnn), range(97, 104)) for label, rnn in rnns.items()}
     block, token = N.TransformerBlock(4, 256, causal=True), np.ones((1, 1, 64), np.float32)
     block(token)
     stream = N.Stream(block)
     each = statistics.median(harness.seconds(stream, token) for _ in range(41))
-    table.add("One token of a stream with attention", {"A new shape": ms(each)})
+    return costs | {"One token of a stream with attention": (each,)}
+
+
+def shapes(options: Options) -> Table:
+    table = Table("What does a new shape cost on a GPU?", "Work, ms")
+    on_host = _costs_of_shapes("cpu")
+    for label, costs in _costs_of_shapes("gpu").items():
+        cells = dict(zip(["A new shape", "The same shape again"], map(ms, costs), strict=False))
+        table.add(label, cells | {"A new shape on the CPU": ms(on_host[label][0])})
     return table
 
 
@@ -179,6 +186,7 @@ def start(options: Options) -> Table:
     environment = processes.environment(processes.CHECKOUT, options.threads)
     with tempfile.TemporaryDirectory() as cache:
         environment |= {"NNOPS": "gpu,engine=exact", "XDG_CACHE_HOME": cache}
+        environment["CUDA_CACHE_DISABLE"] = "1"  # NVRTC has a cache of its own
         command = [sys.executable, "-W", "error", "-c", FIRST_OUTPUT]
         run_once = functools.partial(subprocess.run, command, env=environment, check=True)
         for label in "Not yet compiled", "In the cache":
