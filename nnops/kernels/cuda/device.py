@@ -214,8 +214,10 @@ class Memory:
         self.__dict__, other.__dict__ = other.__dict__, self.__dict__
 
     def array(self, shape: Sequence[int], dtype: Any, offset: int = 0) -> np.ndarray:
-        """A view of the host's memory, which is good until that grows."""
-        memory: Any = (c_char * self.capacity).from_address(self.address) if self.capacity else b""
+        """A view of the host's memory, which the card uses until this grows."""
+        kind = c_char * self.capacity
+        memory: Any = kind.from_address(self.address) if self.capacity else kind()
+        memory.owner = self._owner  # a view may outlive that, as in a traceback
         return np.ndarray(shape, dtype, memory, offset)
 
 
