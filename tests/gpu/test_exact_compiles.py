@@ -33,13 +33,15 @@ def built():
     require_engine("exact")
 
 
-def chain_of_every_operation():
+def chain_of_every_operation(by_rows):
     from nnops.engines.exact.cuda import chains
 
     links = [
         chains.Link("load", kind, False, -1, (i,)) for i, kind in enumerate(["float32", "int8"])
     ]
     for name in kernels.native.OPERATIONS.keys() - {"load"}:
+        if re.search("sum|softmax", name) and not by_rows:
+            continue
         source = int(name.startswith("int_"))
         gives_integer = re.search("^int_(?!less|equal|to_)|to_int", name)
         operands = (
@@ -51,7 +53,8 @@ def chain_of_every_operation():
         )
         kind = "int8" if gives_integer else "float32"
         links.append(chains.Link(name, kind, "sum" in name, len(links) - 2, operands))
-    return chains._definition(tuple(links), 2, True, 1, (False, False))
+    group = 1 if by_rows else 4
+    return chains._definition(tuple(links), 2, by_rows, group, (not by_rows, False))
 
 
 @pytest.mark.slow
@@ -60,8 +63,9 @@ def test_every_kernel_compiles(architecture):
     from nnops.kernels.cuda import compiler
 
     code = [f'#include "{path.name}"' for path in FOLDER.glob("*.cuh")]
-    code.append(chain_of_every_operation())
-    for i, kernel in enumerate(KERNELS + FROM_90 * (architecture >= 90)):
+    code.append(chain_of_every_operation(by_rows=True))
+    code.append(f"namespace in_groups {{\n{chain_of_every_operation(by_rows=False)}\n}}")
+    for i, kernel in enumerate(["in_groups::Chain", *KERNELS, *FROM_90 * (architecture >= 90)]):
         code.append(f"namespace n{i} {{ KERNEL(run_{i}, sizeof({kernel}) / 8, {kernel}) }}")
     source = compiler.Source("\n".join(code), "Chain", "sizeof(Chain) / 8")
     assert compiler.compiled(source, architecture).startswith(b"\x7fELF")
@@ -117,6 +121,25 @@ def test_buffers_that_are_in_use_never_overlap():
         if len(held) > 8:
             arena.give_back(held.pop(rng.integers(len(held))))
     assert arena.peak < 2 * most
+
+
+def test_a_view_of_the_hosts_memory_keeps_it_from_being_freed():
+    from types import SimpleNamespace
+
+    from nnops.kernels.cuda.device import Memory
+
+    heap, freed = np.zeros(512, np.uint8), []
+    card = SimpleNamespace(
+        moves=0, allocate=lambda nbytes, on_host: (heap.ctypes.data, lambda: freed.append(nbytes))
+    )
+    memory = Memory(card, on_host=True)
+    assert memory.array([0], np.float32).size == 0
+    memory.reserve(256)
+    view = memory.array([4], np.float32)
+    memory.reserve(512)
+    assert not freed
+    del view
+    assert freed == [256]
 
 
 def test_a_launch_waits_only_for_those_whose_memory_it_shares():

@@ -14,8 +14,9 @@ Row = Callable[..., None]
 SUM_BLOCK, _STRANDS = 256, 8
 _WORDS = {1: "uint8_t", 2: "int16_t", 4: "int32_t", 8: "int64_t"}
 _MOST_WARPS = 4096
-_LONG_SUM, _MANY_TOTALS = 2048, 32  # terms, from which it pays to have other threads fetch them
-_MANY = 1 << 17  # elements, which leave enough threads if each takes four
+_LONG_SUM = 2048  # terms, from which it pays to have warps take turns
+_MANY_TOTALS = 32  # the same for the totals of a sum's blocks
+_FEWEST_GROUPED = 1 << 17  # elements, which leave enough threads if each takes four
 _FIRST_RUN = 64  # positions that are sorted before any merge
 
 
@@ -50,7 +51,7 @@ def grouped(
         not last or (last == 1 and x.is_aligned and math.gcd(4, *others) == 4)
         for x, (*others, last) in zip(arrays, strides, strict=True)
     )
-    if not can_group or sizes[-1] % 4 or math.prod(sizes) < _MANY:
+    if not can_group or sizes[-1] % 4 or math.prod(sizes) < _FEWEST_GROUPED:
         return 1, sizes, strides
     return 4, [*sizes[:-1], sizes[-1] // 4], [[*others, 4 * last] for *others, last in strides]
 
@@ -62,8 +63,9 @@ def transfer(r: Recorder, to: Place, source: Place, nbytes: int, is_float: bool 
 
 
 def copy(r: Recorder, to: Place, source: Place, itemsize: int, *layout: int) -> None:
-    width, (sizes, (target, given)) = 1, simplified(layout, 2)
-    if given[-1]:
+    sizes, (target, given) = simplified(layout, 2)
+    width = 1
+    if given[-1]:  # as the kernel cannot broadcast within a group
         width, sizes, (target, given) = grouped(sizes, [target, given], [to, source])
     count, kernel = math.prod(sizes), f"Copy<{_WORDS[itemsize]}, {width}, {len(sizes)}>"
     r.launch("arrays", kernel, count, to, source, count, *sizes, *target, *given)
@@ -129,7 +131,7 @@ def _reduce(r: Recorder, y: Place, x: Place, number: int, on_integers: int, *siz
         r.launch("reductions", kernel, outer * inner, y, x, *sizes)
     elif kind == "sum" and terms >= _LONG_SUM and _are_few(r, outer * inner):
         strands = r.floats(2 * outer * _STRANDS * inner)
-        _long_strands(r, _STRANDS, "double, float", strands, x, *sizes)
+        _long_strands(r, strands, x, *sizes, count=_STRANDS, term="float", result="double")
         _add_doubles(r, y, strands, outer, _STRANDS, inner)
     elif kind == "sum" or terms <= SUM_BLOCK:
         r.launch("reductions", "Sum<float>", outer * inner * _STRANDS, y, x, *sizes, 1, terms)
@@ -144,7 +146,7 @@ def _reduce(r: Recorder, y: Place, x: Place, number: int, on_integers: int, *siz
 
 def _add_doubles(r: Recorder, y: Place, x: Place, outer: int, terms: int, inner: int) -> None:
     if terms > _MANY_TOTALS and _are_few(r, outer * inner):
-        _long_strands(r, 1, "float, double", y, x, outer, terms, inner)
+        _long_strands(r, y, x, outer, terms, inner, count=1, term="double", result="float")
     else:
         kernel = "RunningSum<REDUCE_sum, float, double, double>"
         r.launch("reductions", kernel, outer * inner, y, x, outer, terms, inner)
@@ -154,10 +156,13 @@ def _are_few(r: Recorder, sums: int) -> bool:
     return sums <= WARP * r.device.processors
 
 
-def _long_strands(r: Recorder, count: int, types: str, y: Place, x: Place, *sizes: int) -> None:
+def _long_strands(
+    r: Recorder, y: Place, x: Place, *sizes: int, count: int, term: str, result: str
+) -> None:
     outer, _, inner = sizes
     blocks = ceil_div(outer * count * inner, WARP)
-    r.launch("reductions", f"LongStrands<{count}, {types}>", blocks, y, x, *sizes, threads=THREADS)
+    kernel = f"LongStrands<{count}, {result}, {term}>"
+    r.launch("reductions", kernel, blocks, y, x, *sizes, threads=THREADS)
 
 
 ARRAYS: dict[str, Row] = {

@@ -250,12 +250,13 @@ struct Product {
         const int live = live_rows ? __ldg(live_rows) : rows;
         if (top >= live)
             return;
-        /* A tile at an edge moves inwards, where it needs no checks, and repeats some outputs. An
-         * operand that is read in fours has whole fours, and must stay aligned. */
+        /* A tile at an edge moves inwards, where it needs no checks, and repeats some outputs, so
+         * `c` must not be an input. An operand that is read in fours has whole fours. */
         const int readable = B::ALIGNED && B_BY_ROWS ? ceil_div<int>(columns, 4) * 4 : columns;
         if (readable >= WIDTH)
             left = MIN(left, readable - WIDTH);
-        if (A::IS_DENSE && live >= HEIGHT && (A_BY_ROWS || !A::ALIGNED || live % 4 == 0))
+        const bool stays_aligned = A_BY_ROWS || !A::ALIGNED || live % 4 == 0;
+        if (A::IS_DENSE && live >= HEIGHT && stays_aligned)
             top = MIN(top, live - HEIGHT);
         float *tile = c + (task * rows + top) * columns;
         batch.locate(peel(task, matrices), offsets);

@@ -52,47 +52,44 @@ template <class Result> struct Sum : MemoryBound {
 /* y[outer, COUNT, inner] = the COUNT strands of a few long sums. A block has a strand for each lane.
  * Its warps take turns to add a run of terms, so each has the others' turns to fetch its next run. */
 template <int COUNT, class Result, class Term> struct LongStrands : Kernel {
-    static constexpr int RUN = 80, WARPS = THREADS / WARP;
+    /* A run fills most of the registers. It is fetched in parts, or the turn would wait for that. */
+    static constexpr int PARTS = 4, PART = 160 / sizeof(Term);
+    static constexpr int RUN = PARTS * PART, WARPS = THREADS / WARP;
 
     Result *y;
     const Term *x;
     int64_t outer, terms, inner;
 
-    /* Each warp has a barrier, at which the warp before it hands over. Barrier 0 is the block's. */
-    static INLINE void meet(int warp) { asm volatile("barrier.sync %0, 64;" ::"r"(warp + 1) : "memory"); }
-
     INLINE void run() const
     {
-        __shared__ double strands[2 * WARPS][WARP]; /* so a pair meets between a read and the next write */
-        const int warp = threadIdx.x / WARP;
+        __shared__ double strands[WARP];
+        const int warp = threadIdx.x / WARP, turns = ceil_div<int64_t>(terms, RUN * COUNT);
         const int64_t at = (int64_t)blockIdx.x * WARP + lane(), stride = COUNT * inner;
         int64_t row = at;
         const int64_t place = peel(row, stride);
         const int64_t count = row < outer ? ceil_div(terms * inner - place, stride) : 0;
-        for (int64_t turn = warp; turn * RUN * COUNT < terms; turn += WARPS) {
-            const Term *next = x + row * terms * inner + place + turn * RUN * stride;
-            const int left = min(max(count - turn * RUN, 0LL), (int64_t)RUN);
-            double held[RUN], strand = 0; /* a strand is never -0, so +0 changes nothing */
-            int low_bits = 0;
-            UNROLL for (int i = 0; i < RUN; i++, next += stride) {
-                held[i] = i < left ? __ldg(next) : 0;
-                low_bits |= __double2loint(held[i]);
+        Term held[RUN];
+        for (int turn = 1 - WARPS; turn < turns; turn++) {
+            const int wait = (uint32_t)(warp - turn) % WARPS; /* turns until the warp's own */
+            if (!wait && turn >= 0) {
+                double strand = turn ? strands[lane()] : 0;
+                UNROLL for (int i = 0; i < RUN; i++)
+                    strand += held[i];
+                strands[lane()] = strand;
             }
-            if (turn) {
-                /* This adds 0, which the compiler cannot know, so it fetches before the wait. */
-                meet(warp + (low_bits & (outer < 0)));
-                strand = strands[turn % (2 * WARPS)][lane()];
-            }
-            UNROLL for (int i = 0; i < RUN; i++)
-                strand += held[i];
-            if ((turn + 1) * RUN * COUNT < terms) {
-                strands[(turn + 1) % (2 * WARPS)][lane()] = strand;
-                meet((warp + 1) % WARPS);
-            } else if (row < outer) {
-                y[at] = (Result)strand;
-            }
+            UNROLL for (int part = 0; part < PARTS; part++)
+                if (wait == WARPS - 1 - part && turn + wait >= 0) {
+                    const int64_t first = (int64_t)(turn + wait) * RUN + part * PART;
+                    const Term *next = x + row * terms * inner + place + first * stride;
+                    const int left = min(max(count - first, 0LL), (int64_t)PART);
+                    /* A strand is never -0, so +0 changes nothing. */
+                    UNROLL for (int i = 0; i < PART; i++, next += stride)
+                        held[part * PART + i] = i < left ? __ldg(next) : 0;
+                }
+            __syncthreads();
         }
-        __syncthreads(); /* no warp leaves while the others use barriers */
+        if (!warp && row < outer)
+            y[at] = (Result)strands[lane()];
     }
 };
 
