@@ -13,6 +13,7 @@ SIZES = [(32, 100, 64, 128), (64, 100, 256, 512), (256, 200, 512, 1024)]
 RNNS = [f"{mode} {size}" for mode in ("LSTM", "GRU") for size in SIZES[:2]]
 GPU_RNNS = [f"{mode} {size}" for mode in ("LSTM", "GRU") for size in SIZES]
 NETS = ["MLP (128, 784)", "ConvNet (64, 28, 28, 1)", "Transformer (16, 64, 128)"]
+GPU_NETS = [*NETS, "ConvNet (256, 64, 64, 3)", "Transformer (32, 256, 512)"]
 # Each panel's rows, under the headings of their tables.
 PANELS = {
     "Inference on two CPU cores": {
@@ -24,7 +25,10 @@ PANELS = {
         "How fast does an RNN train?": RNNS,
         "How fast do other models train?": NETS,
     },
-    "Training on an H100": {"How fast does an RNN train on a GPU?": GPU_RNNS},
+    "Training on an H200, without TF32": {
+        "How fast does an RNN train on a GPU?": GPU_RNNS,
+        "How fast do other models train on a GPU?": GPU_NETS,
+    },
 }
 
 
