@@ -20,6 +20,10 @@ from nnops.graph.passes.gradients import has_gradients, translate
 from nnops.graph.registry import label
 
 _LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
+_HOW_TO_GET_THE_KERNEL = (
+    "Install a C compiler and reinstall nnops to get it, or, if Python started in a checkout that "
+    "hides the installed nnops, start it elsewhere"
+)
 _FRAMEWORKS = {"tensorflow": None, "torch": "torch"}  # engine -> the extra that installs it
 
 
@@ -46,8 +50,7 @@ def kernel_available() -> bool:
         _warn_once(
             "nnops was installed without its C kernel, so everything runs on TensorFlow: outputs "
             "are not bit-identical across machines, thread counts or batches, start-up takes "
-            "seconds and RNNs are slower. Install a C compiler and reinstall nnops to get it, or, "
-            "if Python started in a checkout that hides the installed nnops, start it elsewhere"
+            f"seconds and RNNs are slower. {_HOW_TO_GET_THE_KERNEL}"
         )
     return kernels.available()
 
@@ -83,7 +86,10 @@ def _choose_for_cpu(program: Program) -> str:
         return framework
     if _can_run("exact", program) and kernel_available():
         return "exact"
-    raise MissingPackageError("this function needs tensorflow: `pip install tensorflow`")
+    problem = "this function needs tensorflow: `pip install tensorflow`"
+    if _can_run("exact", program):
+        problem += f". Or it can run on the C kernel, which is missing. {_HOW_TO_GET_THE_KERNEL}"
+    raise MissingPackageError(problem)
 
 
 def _stays_on_cpu(program: Program) -> bool:

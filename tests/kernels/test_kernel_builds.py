@@ -74,9 +74,15 @@ def test_an_install_without_a_compiler_runs_on_tensorflow_and_warns_once(tmp_pat
             K.eval(K.variable(1.0) + 1, engine="exact")
         except nnops.EngineError as error:
             print(error)
+        nnops.engines.choosing._FRAMEWORKS = ()  # as in the small install
+        try:
+            K.eval(K.variable(1.0) + 2)
+        except nnops.MissingPackageError as error:
+            print(error)
     """
     printed = run_python(script, cwd=site, quick_start=True, PYTHONPATH=str(site))
-    *engines, warning, refusal = printed.splitlines()
+    *engines, warning, refusal, with_no_framework = printed.splitlines()
     assert engines == ["tensorflow loop"] * 2
     assert "without its C kernel" in warning
     assert "needs the C kernel" in refusal
+    assert "C kernel, which is missing" in with_no_framework and "checkout" in with_no_framework
