@@ -1,5 +1,6 @@
 """Opening a file, a folder, bytes or a stream, and reading checked tensors from it."""
 
+import glob
 import io
 import os
 import stat
@@ -144,17 +145,25 @@ class Source(AbstractContextManager["Source"]):
 
     def _on_disk(self) -> tuple[ReadAt, int]:
         path = Path(self.label)
-        missing = f"the folder holds no {FOLDER_FILE}" if path.is_dir() else "there is no such file"
         path = path / FOLDER_FILE if path.is_dir() else path
         try:
             if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe could wait for ever
                 raise ArchiveError("it is not a regular file; open it, and pass the open file")
             file = io.FileIO(path)
         except (FileNotFoundError, NotADirectoryError):
-            raise ArchiveNotFoundError(missing) from None
+            raise ArchiveNotFoundError(_why_missing(Path(self.label))) from None
         self.close = weakref.finalize(self, file.close)
         self.close.atexit = False  # another exit handler may still need a value
         return _positional(file), os.fstat(file.fileno()).st_size
+
+
+def _why_missing(path: Path) -> str:
+    if path.is_dir():
+        return f"the folder holds no {FOLDER_FILE}"
+    endings = (name.removeprefix(f"{path}.") for name in glob.glob(f"{glob.escape(str(path))}.*"))
+    if numbers := [int(ending) for ending in endings if ending.isdecimal()]:
+        return f"there is no such file; checkpoints are numbered, up to {path}.{max(numbers)}"
+    return "there is no such file"
 
 
 def _in_memory(data: bytes) -> tuple[ReadAt, int]:

@@ -109,6 +109,12 @@ class Checkpoints:
                 f"no checkpoint at {self.path} is whole ({skipped[0]}); "
                 "use another path, or pass resume=False to start afresh"
             )
+        if self.path.is_file() and "training" in (_manifest(self.path) or {}):
+            warn(
+                f"{self.path} is itself a checkpoint, but this run looks for {self.path}.0, .1 "
+                "and so on, and starts afresh; to resume, give the path without its number, or "
+                "increasing=False for a run that keeps one file"
+            )
         return None
 
     def _files_of(self, record: Record, number: int) -> dict[int, str | None]:

@@ -41,6 +41,20 @@ def test_files_are_numbered_on_from_those_there(tmp_path):
     assert on_disk(tmp_path).items() >= {"m[1].4": 0, "m[1].12": 0, "m[1].13": 1}.items()
 
 
+def test_resuming_from_a_numbered_files_own_name_warns(tmp_path):
+    scripted(tmp_path / "m", [3, 2]).run()
+    with pytest.warns(RuntimeWarning, match="m.2 is itself a checkpoint.*without its number"):
+        scripted(tmp_path / "m.2", [3]).loop.run(resume=True)
+    assert on_disk(tmp_path) == {"m.0": 0, "m.1": 1, "m.2": 2, "m.2.0": 0, "m.2.1": 1}
+
+
+def test_loading_the_path_without_a_number_names_the_newest_checkpoint(tmp_path):
+    scripted(tmp_path / "m[1]", [3] * 11).run()
+    (tmp_path / "m[1].12.bak").touch()
+    with pytest.raises(FileNotFoundError, match=r"no such file; .* up to .*m\[1\]\.11$"):
+        N.deserialize(tmp_path / "m[1]")
+
+
 def test_a_checkpoint_loads_as_its_obj_and_the_last_has_the_best_weights(tmp_path, quick_engine):
     job, extra = Job(), K.variable([1, 2], name="extra")
     obj = {"model": job.model, "optimizer": job.optimizer, "names": ["a", "b"]}
