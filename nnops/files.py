@@ -5,7 +5,9 @@ is renamed until all are whole.
 """
 
 import errno
+import glob
 import os
+import re
 import secrets
 import shutil
 import stat
@@ -31,6 +33,13 @@ def as_path(path: object) -> Path:
     if not text or "\0" in text:
         raise DTypeError(f"expected a path or an open binary file, got {path!r:.60}")
     return Path(os.path.expanduser(text))
+
+
+def numbers_after(path: Path) -> list[int]:
+    """Each `n` for which `path.n` exists, in order. Checkpoints are named so."""
+    names = path.parent.glob(f"{glob.escape(path.name)}.*")
+    endings = (file.name[len(path.name) + 1 :] for file in names)
+    return sorted(int(e) for e in endings if re.fullmatch("0|[1-9][0-9]*", e))
 
 
 @contextmanager

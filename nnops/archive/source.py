@@ -1,6 +1,5 @@
 """Opening a file, a folder, bytes or a stream, and reading checked tensors from it."""
 
-import glob
 import io
 import os
 import stat
@@ -16,7 +15,7 @@ import numpy as np
 from nnops.archive import container
 from nnops.archive import manifest as manifests
 from nnops.errors import ArchiveError, ArchiveNotFoundError, DTypeError, MissingPackageError
-from nnops.files import as_path
+from nnops.files import as_path, numbers_after
 
 FOLDER_FILE = "model.nnops"
 FOLDER_MANIFEST = "manifest.json"
@@ -160,9 +159,8 @@ class Source(AbstractContextManager["Source"]):
 def _why_missing(path: Path) -> str:
     if path.is_dir():
         return f"the folder holds no {FOLDER_FILE}"
-    endings = (name.removeprefix(f"{path}.") for name in glob.glob(f"{glob.escape(str(path))}.*"))
-    if numbers := [int(ending) for ending in endings if ending.isdecimal()]:
-        return f"there is no such file; checkpoints are numbered, up to {path}.{max(numbers)}"
+    if numbers := numbers_after(path):
+        return f"there is no such file; checkpoints are numbered, up to {path}.{numbers[-1]}"
     return "there is no such file"
 
 

@@ -20,10 +20,6 @@ from nnops.graph.passes.gradients import has_gradients, translate
 from nnops.graph.registry import label
 
 _LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
-_HOW_TO_GET_THE_KERNEL = (
-    "Install a C compiler and reinstall nnops to get it, or, if Python started in a checkout that "
-    "hides the installed nnops, start it elsewhere"
-)
 _FRAMEWORKS = {"tensorflow": None, "torch": "torch"}  # engine -> the extra that installs it
 
 
@@ -50,7 +46,7 @@ def kernel_available() -> bool:
         _warn_once(
             "nnops was installed without its C kernel, so everything runs on TensorFlow: outputs "
             "are not bit-identical across machines, thread counts or batches, start-up takes "
-            f"seconds and RNNs are slower. {_HOW_TO_GET_THE_KERNEL}"
+            f"seconds and RNNs are slower. {kernels.HOW_TO_GET}"
         )
     return kernels.available()
 
@@ -84,11 +80,11 @@ def _choose_for_cpu(program: Program) -> str:
         return "exact"
     if framework := next(_able_frameworks(program), None):
         return framework
-    if _can_run("exact", program) and kernel_available():
-        return "exact"
     problem = "this function needs tensorflow: `pip install tensorflow`"
     if _can_run("exact", program):
-        problem += f". Or it can run on the C kernel, which is missing. {_HOW_TO_GET_THE_KERNEL}"
+        if kernel_available():
+            return "exact"
+        problem += f". Or it can run on the C kernel, which is missing. {kernels.HOW_TO_GET}"
     raise MissingPackageError(problem)
 
 

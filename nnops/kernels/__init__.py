@@ -11,9 +11,14 @@ from nnops.kernels.runtime import aligned_copy, available, instruction_set, nati
 ARITHMETIC_VERSION = 1
 # Checkpoints record this. It must change if the bits of any gradient or update do.
 TRAINING_VERSION = 1
+HOW_TO_GET = (
+    "Install a C compiler and reinstall nnops to get it, or, if Python started in a checkout that "
+    "hides the installed nnops, start it elsewhere"
+)
 
 __all__ = [
     "ARITHMETIC_VERSION",
+    "HOW_TO_GET",
     "TRAINING_VERSION",
     "Supervisor",
     "aligned_copy",

@@ -4,7 +4,6 @@ A run knows its own files by their checksums, which each checkpoint hands on to 
 deletes or overwrites no other.
 """
 
-import glob
 import json
 import math
 import os
@@ -199,10 +198,8 @@ class Checkpoints:
     def _entries(self) -> dict[int, Path]:
         """All that has a checkpoint's name, oldest first."""
         assert self.path is not None
-        names = self.path.parent.glob(f"{glob.escape(self.path.name)}.*")
-        endings = (file.name[len(self.path.name) + 1 :] for file in names)
-        numbers = sorted(int(e) for e in endings if re.fullmatch("0|[1-9][0-9]*", e))
-        return {number: self._name(number) for number in (numbers if self.increasing else [0])}
+        numbers = files.numbers_after(self.path) if self.increasing else [0]
+        return {number: self._name(number) for number in numbers}
 
 
 def _manifest(file: Path) -> dict[str, Any] | None:

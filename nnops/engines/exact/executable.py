@@ -25,9 +25,8 @@ def has_gpu() -> bool:
 def compile_program(program: Program, device: str) -> Executable:
     if not kernels.available():
         raise EngineError(
-            "the exact engine needs the C kernel, which this install lacks; "
-            'install a C compiler and reinstall nnops, or use engine="auto". '
-            "If Python started in a checkout that hides the installed nnops, start it elsewhere"
+            "the exact engine needs the C kernel, which this install lacks. "
+            f'{kernels.HOW_TO_GET}. Or use engine="auto"'
         )
     return cuda.compile_program(program) if device == "gpu" else PlannedFunction(program)
 
